@@ -1,0 +1,1 @@
+//! Weir's rates, attachment records, node config and agent protocol.

@@ -1,0 +1,1 @@
+//! Weir's map layouts and per-packet decisions.

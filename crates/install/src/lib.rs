@@ -1,0 +1,1 @@
+//! Puts Weir's binary and conflist entry on a node.

@@ -1,0 +1,1 @@
+//! Weir's namespaces, netlink, wiring and teardown.

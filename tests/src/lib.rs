@@ -1,0 +1,1 @@
+//! Weir's test rig and end-to-end tests.
