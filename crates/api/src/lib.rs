@@ -1,1 +1,16 @@
-//! Weir's rates, attachment records, node config and agent protocol.
+//! What Weir's binaries agree on: rates, names, the attachment record, the
+//! node config and the agent's protocol.
+
+pub mod annotations;
+pub mod bond;
+pub mod client;
+pub mod names;
+pub mod node_config;
+pub mod paths;
+pub mod protocol;
+pub mod quantity;
+pub mod rate;
+pub mod record;
+pub mod status;
+pub mod store;
+pub mod text;

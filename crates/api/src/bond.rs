@@ -1,0 +1,146 @@
+//! Bonded attachments: their options, their part of the record, and their
+//! status.
+
+use std::net::{Ipv4Addr, Ipv6Addr};
+
+use serde::{Deserialize, Serialize};
+
+use crate::names::{IfName, Mac, UplinkName};
+
+/// The most links in one bond or uplink.
+pub const MAX_MEMBERS: usize = 8;
+/// The most probe targets of each family, as in the kernel's bond.
+pub const MAX_PROBE_TARGETS: usize = 16;
+
+/// How a bond picks its active link. The keys have the kernel bond's meanings.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct BondOptions {
+    pub primary: Option<String>,
+    pub primary_reselect: PrimaryReselect,
+    /// Milliseconds.
+    pub updelay: u32,
+    /// Milliseconds.
+    pub downdelay: u32,
+    pub num_grat_arp: u8,
+    /// Milliseconds between probes; 0 for none.
+    pub arp_interval: u32,
+    pub arp_ip_target: Vec<Ipv4Addr>,
+    pub ns_ip6_target: Vec<Ipv6Addr>,
+    pub arp_missed_max: u8,
+    pub xdp: XdpMode,
+}
+
+impl Default for BondOptions {
+    fn default() -> Self {
+        Self {
+            primary: None,
+            primary_reselect: PrimaryReselect::default(),
+            updelay: 0,
+            downdelay: 0,
+            num_grat_arp: 1,
+            arp_interval: 0,
+            arp_ip_target: Vec::new(),
+            ns_ip6_target: Vec::new(),
+            arp_missed_max: 2,
+            xdp: XdpMode::default(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum PrimaryReselect {
+    #[default]
+    Always,
+    Better,
+    Failure,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum XdpMode {
+    #[default]
+    Auto,
+    On,
+    Off,
+}
+
+/// `failOverMac` 0, 1 and 2.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum MacPolicy {
+    /// Every member has the bond's address.
+    #[default]
+    None,
+    /// The bond has the active member's address.
+    Active,
+    /// The active member has the bond's address.
+    Follow,
+}
+
+/// An 802.1Q VLAN, 1 to 4094.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "u64")]
+pub struct VlanId(u16);
+
+impl VlanId {
+    pub const fn get(self) -> u16 {
+        self.0
+    }
+}
+
+impl TryFrom<u64> for VlanId {
+    type Error = String;
+
+    fn try_from(id: u64) -> Result<Self, String> {
+        match id {
+            1..=4094 => Ok(Self(id as u16)),
+            _ => Err(format!("{id} is not a VLAN ID from 1 to 4094")),
+        }
+    }
+}
+
+/// A bonded attachment's part of the record.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "over", rename_all = "camelCase", rename_all_fields = "camelCase")]
+pub enum BondRecord {
+    /// In eBPF, over links in the pod. The port is in the pod too.
+    Links {
+        port: IfName,
+        members: Vec<Member>,
+        /// The bond's address at ADD.
+        mac: Mac,
+        mac_policy: MacPolicy,
+        all_members_active: bool,
+        options: BondOptions,
+    },
+    /// In eBPF, over host links that many pods share. The port is on the host.
+    Uplink {
+        port: IfName,
+        uplink: UplinkName,
+        vlan: Option<VlanId>,
+        /// The only source address that the pod may use.
+        mac: Mac,
+    },
+    /// By the kernel's bonding driver.
+    Kernel { members: Vec<Member> },
+}
+
+/// A member link as it was before ADD, which is how DEL gives it back.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Member {
+    pub name: IfName,
+    /// Absent for links that are not Ethernet.
+    pub mac: Option<Mac>,
+    pub mtu: u32,
+    pub origin: MemberOrigin,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum MemberOrigin {
+    Host,
+    Pod,
+}

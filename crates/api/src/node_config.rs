@@ -1,0 +1,114 @@
+//! The node config. Every key is optional, and unknown keys are an error.
+
+use std::{collections::BTreeMap, fmt, str::FromStr};
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    names::{NetworkName, UplinkName},
+    rate::{PerDirection, Rate},
+    record::MAX_UNSHAPED_SUBNETS,
+    text::Quoted,
+};
+
+pub const VERSION: u32 = 1;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct NodeConfig {
+    pub version: u32,
+    pub mode: Mode,
+    /// False where the primary CNI enforces `kubernetes.io/*` itself.
+    pub standard_annotations: bool,
+    pub limits: NodeLimits,
+    pub unshaped_subnets: Vec<IpNet>,
+    pub uplinks: BTreeMap<UplinkName, serde_json::Value>,
+    pub networks: BTreeMap<NetworkName, serde_json::Value>,
+}
+
+impl Default for NodeConfig {
+    fn default() -> Self {
+        Self {
+            version: VERSION,
+            mode: Mode::default(),
+            standard_annotations: true,
+            limits: NodeLimits::default(),
+            unshaped_subnets: Vec::new(),
+            uplinks: BTreeMap::new(),
+            networks: BTreeMap::new(),
+        }
+    }
+}
+
+impl NodeConfig {
+    /// Checks what the types cannot. The message names the key.
+    pub fn validate(&self) -> Result<(), String> {
+        if self.version != VERSION {
+            return Err(format!(
+                "version: {} is unknown; this release reads {VERSION}",
+                self.version
+            ));
+        }
+        let subnets = self.unshaped_subnets().count();
+        if subnets > MAX_UNSHAPED_SUBNETS {
+            return Err(format!(
+                "unshapedSubnets: {subnets} subnets; the most is {MAX_UNSHAPED_SUBNETS}"
+            ));
+        }
+        Ok(())
+    }
+
+    /// The exempt peers, from both places where the key is accepted.
+    pub fn unshaped_subnets(&self) -> impl Iterator<Item = &IpNet> {
+        self.unshaped_subnets.iter().chain(&self.limits.unshaped_subnets)
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct NodeLimits {
+    pub default: PerDirection<Option<Rate>>,
+    pub max: PerDirection<Option<Rate>>,
+    /// Namespaces that `default` and `max` leave alone.
+    pub exclude_namespaces: Vec<String>,
+    pub unshaped_subnets: Vec<IpNet>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase", try_from = "String")]
+pub enum Mode {
+    #[default]
+    Enforce,
+    /// Count, and enforce nothing.
+    Observe,
+}
+
+impl FromStr for Mode {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.to_ascii_lowercase().as_str() {
+            "enforce" => Ok(Self::Enforce),
+            "observe" => Ok(Self::Observe),
+            _ => Err(format!("{} is not a mode; use enforce or observe", Quoted(text))),
+        }
+    }
+}
+
+impl TryFrom<String> for Mode {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Enforce => "enforce",
+            Self::Observe => "observe",
+        })
+    }
+}

@@ -1,0 +1,85 @@
+//! The agent's socket: one line of JSON in, one line out.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    names::{AttachmentId, IfName, PodName},
+    rate::{Limit, PerDirection},
+};
+
+pub const VERSION: u32 = 1;
+/// The longest request, with its newline.
+pub const MAX_REQUEST_BYTES: u64 = 512 << 10;
+/// The longest reply. A list of 4,096 attachments takes about 4 MiB.
+pub const MAX_REPLY_BYTES: u64 = 64 << 20;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Envelope {
+    pub version: u32,
+    #[serde(flatten)]
+    pub request: Request,
+}
+
+/// Each variant names what its [`Reply`] holds.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "op", rename_all = "camelCase", rename_all_fields = "camelCase")]
+pub enum Request {
+    /// Read this record again and make the kernel match it. Holds an
+    /// [`crate::status::AttachmentStatus`]; fails if the interface cannot be
+    /// served. A limit that is not enforced is no failure: the status says why.
+    Apply { id: AttachmentId },
+    /// Remove everything that the agent put on this attachment, and leave it
+    /// alone until the next `Apply`. Holds `()`.
+    Release { id: AttachmentId },
+    /// Holds a [`crate::status::NodeStatus`].
+    Status,
+    /// Holds a [`crate::status::Listing`].
+    List,
+    /// A direction that is `None` stays as it is. Holds the
+    /// [`crate::status::AttachmentStatus`] of each interface changed.
+    Set { target: Target, limits: PerDirection<Option<Limit>> },
+    /// Holds the same as `Set`.
+    Unset { target: Target },
+    /// Holds `()`.
+    Bypass { on: bool },
+}
+
+/// Interfaces of one pod.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Target {
+    pub pod: PodName,
+    pub interface: Option<IfName>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Reply<T> {
+    Ok(T),
+    Error(Refusal),
+}
+
+/// Why the agent did not do what was asked.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Refusal {
+    pub kind: RefusalKind,
+    pub message: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum RefusalKind {
+    /// The request, or the config behind it, is wrong or not allowed.
+    Invalid,
+    /// There is no such attachment, pod or link.
+    Unknown,
+    /// The agent tried and failed.
+    #[serde(other)]
+    Failed,
+}
+
+impl RefusalKind {
+    pub fn because(self, message: impl Into<String>) -> Refusal {
+        Refusal { kind: self, message: message.into() }
+    }
+}

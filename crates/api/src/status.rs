@@ -1,0 +1,175 @@
+//! What the agent reports. `weirctl -o json` prints these types, so a field
+//! may be added but never renamed or removed.
+
+use std::{fmt, path::PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    names::{AttachmentId, ContainerId, IfName, NetworkName, PodName},
+    node_config::Mode,
+    rate::{Burst, Direction, Rate},
+};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeStatus {
+    pub version: String,
+    /// Whether every record found at start-up has been applied.
+    pub ready: bool,
+    pub mode: Mode,
+    pub bypass: bool,
+    pub pacer: Pacer,
+    pub attach: AttachMethod,
+    pub bpf_dir: PathBuf,
+    pub attachments: usize,
+    /// Attachments with a limit in either direction.
+    pub limited: usize,
+    /// What an operator should look at: a refused node config, a damaged
+    /// record, a limit that is invalid or not enforced.
+    pub problems: Vec<String>,
+}
+
+/// The qdisc that releases packets at their departure times.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Pacer {
+    Fq,
+    /// For kernels without `sch_fq`.
+    Htb,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum AttachMethod {
+    Tcx,
+    /// For kernels without tcx.
+    Clsact,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Listing {
+    /// When the counters were read, on the node's monotonic clock. Two
+    /// listings give rates.
+    pub sampled_nanos: u64,
+    pub attachments: Vec<AttachmentStatus>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AttachmentStatus {
+    pub id: AttachmentId,
+    pub namespace: String,
+    /// The container ID where the runtime named no pod.
+    pub pod: String,
+    pub container_id: ContainerId,
+    pub interface: IfName,
+    pub network: NetworkName,
+    /// `chained`, `adopted`, `routed`, `bonded` or `host`.
+    pub kind: String,
+    pub ingress: DirectionStatus,
+    pub egress: DirectionStatus,
+    /// Why the agent cannot serve this interface at all.
+    pub error: Option<String>,
+}
+
+impl AttachmentStatus {
+    pub fn pod_name(&self) -> PodName {
+        PodName { namespace: self.namespace.clone(), name: self.pod.clone() }
+    }
+
+    pub const fn direction(&self, direction: Direction) -> &DirectionStatus {
+        match direction {
+            Direction::Ingress => &self.ingress,
+            Direction::Egress => &self.egress,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct DirectionStatus {
+    pub limit_bits_per_second: Option<Rate>,
+    pub burst_bits: Option<Burst>,
+    pub source: Option<LimitSource>,
+    /// Whether the kernel holds traffic to the limit. False without a limit.
+    pub enforced: bool,
+    /// Why a limit that was asked for is not enforced.
+    pub not_enforced: Option<String>,
+    /// A value that was passed over, with its key and what is accepted.
+    pub invalid: Option<String>,
+    pub traffic: Traffic,
+}
+
+/// Counters since ADD. A GSO packet counts as its segments.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Traffic {
+    pub bytes: u64,
+    pub packets: u64,
+    pub throttled_packets: u64,
+    pub ecn_marked_packets: u64,
+    pub dropped_packets: Drops,
+    /// How long a bulk packet that arrives now would wait.
+    pub queue_delay_seconds: f64,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Drops {
+    /// To slow a flow that keeps a queue standing and takes no ECN mark.
+    pub congestion: u64,
+    /// The flow has more than its share queued.
+    pub flow_limit: u64,
+    /// The whole queue is full.
+    pub horizon: u64,
+    /// Over the limit on a path with no queue.
+    pub policed: u64,
+    /// Over the limit at the host end, having got round the pod's own queue.
+    pub backstop: u64,
+}
+
+impl Drops {
+    /// Each count with its `reason` label.
+    pub const fn by_reason(&self) -> [(&'static str, u64); 5] {
+        [
+            ("congestion", self.congestion),
+            ("flow_limit", self.flow_limit),
+            ("horizon", self.horizon),
+            ("policed", self.policed),
+            ("backstop", self.backstop),
+        ]
+    }
+
+    pub fn total(&self) -> u64 {
+        self.by_reason().iter().map(|(_, count)| count).sum()
+    }
+}
+
+/// Where a limit comes from, highest rank first. A cap replaces any but the
+/// first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum LimitSource {
+    Weirctl,
+    Config,
+    Annotation,
+    NamespaceDefault,
+    NodeDefault,
+    NamespaceCap,
+    NodeCap,
+}
+
+/// Displays an enum as its JSON name.
+macro_rules! display_as_stored {
+    ($($name:ty),+) => {$(
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.serialize(f)
+            }
+        }
+    )+};
+}
+
+display_as_stored!(Pacer, AttachMethod, LimitSource);

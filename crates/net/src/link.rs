@@ -1,0 +1,163 @@
+//! Reading, making, changing and deleting network interfaces.
+
+use std::{
+    fmt,
+    os::fd::{AsFd, AsRawFd},
+};
+
+use nix::errno::Errno;
+use rtnetlink::{
+    LinkMessageBuilder, LinkUnspec,
+    packet_core::{NLM_F_CREATE, NLM_F_EXCL},
+    packet_route::{
+        RouteNetlinkMessage,
+        link::{LinkAttribute, LinkExtentMask, LinkMessage},
+        nsid::{NsidAttribute, NsidMessage},
+    },
+};
+use weir_api::names::Mac;
+
+use crate::{
+    Result,
+    netlink::{self, Body, Netlink},
+    netns::Netns,
+};
+
+/// An interface's number. It is unique only within a namespace.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct IfIndex(pub u32);
+
+impl fmt::Display for IfIndex {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// What one namespace calls another.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct NetnsId(u32);
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Link {
+    pub index: IfIndex,
+    pub name: String,
+    /// The driver of a virtual link, such as `veth`.
+    pub kind: Option<String>,
+    /// Absent for links that are not Ethernet.
+    pub mac: Option<Mac>,
+    pub mtu: u32,
+    /// Administratively up.
+    pub up: bool,
+    pub carrier: bool,
+    /// The bridge or bond that the link belongs to.
+    pub controller: Option<IfIndex>,
+    /// A veth's other end, or a macvlan's or VLAN's parent.
+    pub peer: Option<IfIndex>,
+    /// Where `peer` is, if not in this namespace.
+    pub peer_netns: Option<NetnsId>,
+    pub gso_max_segs: u32,
+    /// The most that `gso_max_segs` may be.
+    pub tso_max_segs: u32,
+}
+
+impl Link {
+    pub fn is_kind(&self, kind: &str) -> bool {
+        self.kind.as_deref() == Some(kind)
+    }
+
+    fn parse(body: &Body) -> Self {
+        const IFLA_TSO_MAX_SEGS: u16 = 60;
+        let mut link = Self {
+            index: IfIndex(body.field(4)),
+            up: body.field(8) & libc::IFF_UP as u32 != 0,
+            ..Self::default()
+        };
+        for (kind, value) in body.attributes(16) {
+            let number = netlink::number(value);
+            match kind {
+                libc::IFLA_IFNAME => link.name = netlink::text(value),
+                libc::IFLA_ADDRESS => link.mac = value.try_into().ok().map(Mac),
+                libc::IFLA_MTU => link.mtu = number.unwrap_or_default(),
+                libc::IFLA_CARRIER => link.carrier = value == [1],
+                libc::IFLA_MASTER => link.controller = number.map(IfIndex),
+                libc::IFLA_LINK => link.peer = number.filter(|index| *index != 0).map(IfIndex),
+                libc::IFLA_LINK_NETNSID => link.peer_netns = number.map(NetnsId),
+                libc::IFLA_GSO_MAX_SEGS => link.gso_max_segs = number.unwrap_or_default(),
+                IFLA_TSO_MAX_SEGS => link.tso_max_segs = number.unwrap_or_default(),
+                libc::IFLA_LINKINFO => {
+                    link.kind = netlink::attributes(value)
+                        .find(|(kind, _)| *kind == libc::IFLA_INFO_KIND)
+                        .map(|(_, value)| netlink::text(value));
+                }
+                _ => {}
+            }
+        }
+        link
+    }
+}
+
+/// Starts a message that changes the link `index`.
+pub fn change(index: IfIndex) -> LinkMessageBuilder<LinkUnspec> {
+    LinkUnspec::new_with_index(index.0)
+}
+
+fn query(mut message: LinkMessage) -> RouteNetlinkMessage {
+    message.attributes.push(LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats]));
+    RouteNetlinkMessage::GetLink(message)
+}
+
+impl Netlink {
+    pub fn link_by_name(&self, name: &str) -> Result<Option<Link>> {
+        self.get_link(&name, LinkUnspec::new_with_name(name).build())
+    }
+
+    pub fn link_by_index(&self, index: IfIndex) -> Result<Option<Link>> {
+        self.get_link(&index, change(index).build())
+    }
+
+    fn get_link(&self, which: &dyn fmt::Display, message: LinkMessage) -> Result<Option<Link>> {
+        match self.request(format_args!("read link {which}"), query(message), 0) {
+            Err(error) if error.is(Errno::ENODEV) => Ok(None),
+            other => Ok(other?.first().map(Link::parse)),
+        }
+    }
+
+    pub fn links(&self) -> Result<Vec<Link>> {
+        let bodies = self.dump("list links", query(LinkMessage::default()))?;
+        Ok(bodies.iter().map(Link::parse).collect())
+    }
+
+    /// Fails with `EEXIST` if the name is taken.
+    pub fn add_link(&self, action: impl fmt::Display, message: LinkMessage) -> Result<()> {
+        let message = RouteNetlinkMessage::NewLink(message);
+        self.request(action, message, NLM_F_CREATE | NLM_F_EXCL).map(drop)
+    }
+
+    pub fn set_link(&self, action: impl fmt::Display, message: LinkMessage) -> Result<()> {
+        self.request(action, RouteNetlinkMessage::SetLink(message), 0).map(drop)
+    }
+
+    /// A link that is already gone is no error.
+    pub fn delete_link(&self, link: &Link) -> Result<()> {
+        let message = RouteNetlinkMessage::DelLink(change(link.index).build());
+        match self.request(format_args!("delete link {}", link.name), message, 0) {
+            Err(error) if error.is(Errno::ENODEV) => Ok(()),
+            other => other.map(drop),
+        }
+    }
+
+    /// What this socket's namespace calls `other`, if any link has made it
+    /// choose a name.
+    pub fn netns_id(&self, other: &Netns) -> Result<Option<NetnsId>> {
+        const NETNSA_NSID: u16 = 1;
+        let mut message = NsidMessage::default();
+        message.attributes.push(NsidAttribute::Fd(other.as_fd().as_raw_fd() as u32));
+        let bodies =
+            self.request("read a namespace's ID", RouteNetlinkMessage::GetNsId(message), 0)?;
+        Ok((bodies.iter().flat_map(|body| body.attributes(4)))
+            .find(|(kind, _)| *kind == NETNSA_NSID)
+            .and_then(|(_, value)| netlink::number(value))
+            .filter(|id| *id as i32 >= 0)
+            .map(NetnsId))
+    }
+}

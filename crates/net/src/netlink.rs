@@ -1,0 +1,163 @@
+//! A blocking rtnetlink socket, bound to the namespace that it was opened in.
+
+use std::{fmt, io};
+
+use rtnetlink::{
+    packet_core::{
+        NLM_F_ACK, NLM_F_CAPPED, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE,
+        NLMSG_ERROR, NetlinkBuffer, NetlinkHeader, NetlinkMessage, NetlinkPayload, NlasIterator,
+    },
+    packet_route::RouteNetlinkMessage,
+    sys::{Socket, protocols::NETLINK_ROUTE},
+};
+
+use crate::{NetError, Result};
+
+/// The kernel fills at most 32 KiB per datagram unless one message is larger.
+const RECEIVE_BYTES: usize = 64 << 10;
+/// How often a dump is started again because its table changed under it.
+const DUMP_ATTEMPTS: usize = 20;
+
+#[derive(Debug)]
+pub struct Netlink {
+    socket: Socket,
+}
+
+/// A reply's body, unparsed. Callers pick out the attributes that they know,
+/// so that a newer kernel's additions cannot fail a request.
+#[derive(Debug)]
+pub struct Body(Vec<u8>);
+
+impl Body {
+    /// The 32-bit field at `offset` in the fixed header.
+    pub fn field(&self, offset: usize) -> u32 {
+        self.0.get(offset..).and_then(number).unwrap_or_default()
+    }
+
+    /// The attributes after a fixed header of `header_len` bytes.
+    pub fn attributes(&self, header_len: usize) -> impl Iterator<Item = (u16, &[u8])> {
+        attributes(self.0.get(header_len..).unwrap_or_default())
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+/// Each attribute's type and value, up to the first malformed one.
+pub fn attributes(bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+    NlasIterator::new(bytes).map_while(|attribute| {
+        let attribute = attribute.ok()?;
+        let (kind, len) = (attribute.kind(), usize::from(attribute.length()));
+        Some((kind, attribute.into_inner().get(4..len)?))
+    })
+}
+
+/// The 32-bit number that `value` starts with.
+pub fn number(value: &[u8]) -> Option<u32> {
+    value.first_chunk().copied().map(u32::from_ne_bytes)
+}
+
+/// The C string that `value` starts with.
+pub fn text(value: &[u8]) -> String {
+    let end = value.iter().position(|byte| *byte == 0).unwrap_or(value.len());
+    String::from_utf8_lossy(&value[..end]).into_owned()
+}
+
+/// The bodies of one exchange, and whether a change interrupted it.
+struct Answer {
+    bodies: Vec<Body>,
+    interrupted: bool,
+}
+
+impl Netlink {
+    /// Opens a socket in the calling thread's namespace.
+    pub fn open() -> Result<Self> {
+        let open = || -> io::Result<Socket> {
+            let socket = Socket::new(NETLINK_ROUTE)?;
+            socket.set_ext_ack(true)?;
+            socket.set_cap_ack(true)?;
+            socket.set_netlink_get_strict_chk(true)?;
+            Ok(socket)
+        };
+        let socket = open().map_err(|error| NetError::new("open a netlink socket", error))?;
+        Ok(Self { socket })
+    }
+
+    /// Sends a change or a single query. `action` completes "cannot ...".
+    pub fn request(
+        &self,
+        action: impl fmt::Display,
+        message: RouteNetlinkMessage,
+        flags: u16,
+    ) -> Result<Vec<Body>> {
+        Ok(self.exchange(&action, message, flags | NLM_F_ACK)?.bodies)
+    }
+
+    /// Lists a table as it stood at one moment.
+    pub fn dump(
+        &self,
+        action: impl fmt::Display,
+        message: RouteNetlinkMessage,
+    ) -> Result<Vec<Body>> {
+        for _ in 0..DUMP_ATTEMPTS {
+            let answer = self.exchange(&action, message.clone(), NLM_F_DUMP)?;
+            if !answer.interrupted {
+                return Ok(answer.bodies);
+            }
+        }
+        Err(NetError::new(action, io::Error::other("the table keeps changing")))
+    }
+
+    fn exchange(
+        &self,
+        action: &dyn fmt::Display,
+        message: RouteNetlinkMessage,
+        flags: u16,
+    ) -> Result<Answer> {
+        let failed = |error: io::Error| NetError::new(action, error);
+        let mut request =
+            NetlinkMessage::new(NetlinkHeader::default(), NetlinkPayload::InnerMessage(message));
+        request.header.flags = flags | NLM_F_REQUEST;
+        request.finalize();
+        let mut bytes = vec![0; request.buffer_len()];
+        request.serialize(&mut bytes);
+        self.socket.send(&bytes, 0).map_err(failed)?;
+
+        let mut answer = Answer { bodies: Vec::new(), interrupted: false };
+        let mut datagram = Vec::with_capacity(RECEIVE_BYTES);
+        loop {
+            datagram.clear();
+            match self.socket.recv(&mut datagram, 0) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                other => other.map_err(failed)?,
+            };
+            let mut rest = datagram.as_slice();
+            while !rest.is_empty() {
+                let reply = NetlinkBuffer::new_checked(rest)
+                    .map_err(|error| failed(io::Error::other(error.to_string())))?;
+                let len = reply.length() as usize;
+                let body = Body(rest[size_of::<libc::nlmsghdr>()..len].to_vec());
+                answer.interrupted |= reply.flags() & NLM_F_DUMP_INTR != 0;
+                if matches!(reply.message_type(), NLMSG_ERROR | NLMSG_DONE) {
+                    return match body.field(0) as i32 {
+                        0 => Ok(answer),
+                        code => Err(failed(io::Error::from_raw_os_error(-code))
+                            .with_detail(explanation(&body, reply.flags()))),
+                    };
+                }
+                answer.bodies.push(body);
+                rest = rest.get(len.next_multiple_of(4)..).unwrap_or_default();
+            }
+        }
+    }
+}
+
+/// The message in an extended ACK.
+fn explanation(error: &Body, flags: u16) -> Option<String> {
+    const NLMSGERR_ATTR_MSG: u16 = 1;
+    let header_len = if flags & NLM_F_CAPPED != 0 { size_of::<libc::nlmsgerr>() } else { 4 };
+    (error.attributes(header_len))
+        .find(|(kind, _)| *kind == NLMSGERR_ATTR_MSG)
+        .map(|(_, value)| text(value))
+}
