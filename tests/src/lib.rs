@@ -1,1 +1,53 @@
-//! Weir's test rig and end-to-end tests.
+//! The rig that the end-to-end tests, the demo and the benchmarks share: real
+//! binaries, driven as a runtime drives them, in a throwaway [`sandbox`].
+//!
+//! ```no_run
+//! use weir_tests::prelude::*;
+//!
+//! fn egress_is_limited() -> Result<()> {
+//!     let node = Node::start()?;
+//!     let peer = node.peer()?;
+//!     let mut pod = Pod::new("web")?.egress("10M");
+//!     node.add(&Conflist::chained(), &mut pod)?;
+//!     let report = Tcp::lasting(secs(3)).flows(4).run(pod.to(&peer))?;
+//!     ensure!(report.received.mean_after_first() < 10e6);
+//!     Ok(())
+//! }
+//! ```
+
+pub mod agent;
+pub mod cni;
+pub mod conflist;
+pub mod harness;
+pub mod http;
+pub mod metrics;
+pub mod needs;
+pub mod node;
+pub mod ns;
+pub mod pod;
+pub mod process;
+pub mod sandbox;
+pub mod stats;
+pub mod traffic;
+pub mod wait;
+
+/// What nearly every case uses.
+pub mod prelude {
+    pub use anyhow::{Context, Result, bail, ensure};
+    pub use serde_json::{Value, json};
+
+    pub use crate::{
+        agent::Agent,
+        case,
+        cni::{CniError, PluginCall},
+        conflist::{self, Conflist},
+        harness::Case,
+        needs::Need,
+        node::Node,
+        ns::Ns,
+        pod::Pod,
+        process::{CommandExt, Daemon, binary},
+        traffic::{Congestion, Flood, Numbered, Requests, Tcp},
+        wait::{eventually, eventually_within, millis, secs},
+    };
+}

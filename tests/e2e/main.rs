@@ -1,0 +1,9 @@
+//! The end-to-end tests: one module for each area, each with a list of cases.
+
+mod rig;
+
+fn main() {
+    let mut cases = Vec::new();
+    cases.extend(rig::cases());
+    weir_tests::harness::main(cases)
+}

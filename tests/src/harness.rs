@@ -1,0 +1,174 @@
+//! Runs each case in a sandbox of its own, and reports as `cargo test` does.
+
+use std::{
+    env,
+    fs::File,
+    io::Write,
+    process::{self, Stdio},
+    sync::{
+        PoisonError, RwLock,
+        mpsc::{self, RecvTimeoutError},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, anyhow, bail};
+use libtest_mimic::{Arguments, Completion, Trial};
+
+use crate::{needs::Need, sandbox, wait::secs};
+
+/// The case that a sandboxed copy of this program is to run.
+const CASE: &str = "WEIR_TEST_CASE";
+/// `host`, `cluster`, or the kernel of a virtual machine.
+const STAGE: &str = "WEIR_TEST_STAGE";
+/// A file that gets the line `OUTCOME SECONDS NAME` for each case.
+const REPORT: &str = "WEIR_TEST_REPORT";
+/// The exit status of a case that cannot run, as in Automake.
+const SKIPPED: i32 = 77;
+
+/// A [`Case`] named after its module and function.
+#[macro_export]
+macro_rules! case {
+    ($function:ident) => {
+        $crate::harness::Case::new(concat!(module_path!(), "::", stringify!($function)), $function)
+    };
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Place {
+    EveryKernel,
+    Host,
+    Cluster,
+}
+
+#[derive(Debug, Clone)]
+pub struct Case {
+    name: &'static str,
+    body: fn() -> Result<()>,
+    needs: Vec<Need>,
+    place: Place,
+    exclusive: bool,
+    timeout: Duration,
+}
+
+impl Case {
+    /// A case that runs on every kernel, beside others, for up to 3 minutes.
+    pub fn new(path: &'static str, body: fn() -> Result<()>) -> Self {
+        let name = path.split_once("::").map_or(path, |(_crate, name)| name);
+        let (needs, place) = (Vec::new(), Place::EveryKernel);
+        Self { name, body, needs, place, exclusive: false, timeout: secs(180) }
+    }
+
+    /// Skips the case where `need` is not met.
+    pub fn needs(mut self, need: Need) -> Self {
+        self.needs.push(need);
+        self
+    }
+
+    /// For cases that do not depend on the kernel: emulation is slow.
+    pub fn host_only(self) -> Self {
+        Self { place: Place::Host, ..self }
+    }
+
+    /// Moves the case to the stage that has Kubernetes' programs.
+    pub fn cluster(self) -> Self {
+        Self { place: Place::Cluster, ..self }
+    }
+
+    /// No other case runs at the same time.
+    pub fn exclusive(self) -> Self {
+        Self { exclusive: true, ..self }
+    }
+
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Runs in the sandbox, and gives its exit status.
+    fn run_here(self) -> Result<i32> {
+        sandbox::prepare()?;
+        if let Err(missing) = self.needs.iter().try_for_each(|need| need.probe()) {
+            print!("{missing}");
+            return Ok(SKIPPED);
+        }
+        let (done, outcome) = mpsc::channel();
+        thread::Builder::new()
+            .name(self.name.to_owned())
+            .spawn(move || done.send((self.body)()))?;
+        match outcome.recv_timeout(self.timeout) {
+            Ok(result) => result.map(|()| 0),
+            Err(RecvTimeoutError::Timeout) => bail!("still running after {:?}", self.timeout),
+            Err(RecvTimeoutError::Disconnected) => bail!("panicked"),
+        }
+    }
+
+    fn run_in_sandbox(&self, show_output: bool) -> Result<Completion> {
+        if self.place == Place::Host && is_emulated() {
+            return Ok(Completion::ignored_with("runs on the host only"));
+        }
+        let output = sandbox::command()?.env(CASE, self.name).stdin(Stdio::null()).output()?;
+        let printed =
+            String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        match output.status.code() {
+            Some(0) if show_output => print!("{printed}"),
+            Some(0) => {}
+            Some(SKIPPED) => return Ok(Completion::ignored_with(printed)),
+            _ => bail!("{printed}({})", output.status),
+        }
+        Ok(Completion::Completed)
+    }
+
+    fn into_trial(self, show_output: bool) -> Trial {
+        static TURN: RwLock<()> = RwLock::new(());
+        Trial::ignorable_test(self.name, move || {
+            let _alone =
+                self.exclusive.then(|| TURN.write().unwrap_or_else(PoisonError::into_inner));
+            let _shared = (!self.exclusive).then(|| TURN.read());
+            let start = Instant::now();
+            let result = self.run_in_sandbox(show_output);
+            report(self.name, &result, start.elapsed())?;
+            Ok(result?)
+        })
+    }
+}
+
+/// Whether this is one of the virtual machines, which may be 20 times slower
+/// than the host.
+pub fn is_emulated() -> bool {
+    env::var(STAGE).is_ok_and(|stage| stage != "host" && stage != "cluster")
+}
+
+pub fn main(mut cases: Vec<Case>) -> ! {
+    if let Some(name) = env::var(CASE).ok().filter(|_| sandbox::is_inside()) {
+        let case = cases.into_iter().find(|case| case.name == name);
+        let status = case.ok_or_else(|| anyhow!("no case {name}")).and_then(Case::run_here);
+        process::exit(status.unwrap_or_else(|error| {
+            eprintln!("error: {error:#}");
+            sandbox::print_logs();
+            1
+        }));
+    }
+    let cluster_stage = env::var(STAGE).is_ok_and(|stage| stage == "cluster");
+    cases.retain(|case| (case.place == Place::Cluster) == cluster_stage);
+    cases.sort_by_key(|case| case.exclusive);
+    let args = Arguments::from_args();
+    let trials = cases.into_iter().map(|case| case.into_trial(args.nocapture)).collect();
+    libtest_mimic::run(&args, trials).exit()
+}
+
+fn report(name: &str, result: &Result<Completion>, took: Duration) -> Result<()> {
+    let Some(path) = env::var_os(REPORT) else { return Ok(()) };
+    let outcome = match result {
+        Ok(Completion::Completed) => "passed",
+        Ok(Completion::Ignored { .. }) => "skipped",
+        Err(_) => "failed",
+    };
+    // Appending is not atomic on a virtual machine's shared folder.
+    static WRITER: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    let _writer = WRITER.lock();
+    let line = format!("{outcome} {:.1} {name}\n", took.as_secs_f64());
+    (File::options().create(true).append(true).open(path))
+        .and_then(|mut file| file.write_all(line.as_bytes()))
+        .context("write the report")
+}

@@ -1,0 +1,84 @@
+//! UDP at a set rate, whatever becomes of it.
+
+use std::{
+    net::{SocketAddr, UdpSocket},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use nix::sys::socket::{setsockopt, sockopt};
+
+use super::{Control, Route, Running, Throughput, join, meter::Meter, ready};
+use crate::wait::millis;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Flood {
+    bits_per_second: f64,
+    length: Duration,
+    size: usize,
+}
+
+#[derive(Debug, Clone)]
+pub struct FloodReport {
+    /// Payload bits a second that the sender's kernel accepted. A slow machine
+    /// may offer less than was asked for.
+    pub offered: f64,
+    pub received: Throughput,
+}
+
+impl Flood {
+    /// Payload at this rate, in packets of 1,400 bytes.
+    pub fn new(bits_per_second: f64, length: Duration) -> Self {
+        Self { bits_per_second, length, size: 1400 }
+    }
+
+    pub fn size(self, size: usize) -> Self {
+        Self { size, ..self }
+    }
+
+    pub fn start(self, route: Route<'_>) -> Result<Running<FloodReport>> {
+        let (sender, receiver, target) = route.udp()?;
+        // With a small buffer, a queue in the pod would slow the sender down.
+        setsockopt(&sender, sockopt::SndBufForce, &(64 << 20))?;
+        Ok(Running::spawn(move |control| {
+            thread::scope(|scope| {
+                let sending = scope.spawn(|| Ok(self.send(&sender, target, control)));
+                let received = self.receive(&receiver, control);
+                control.stop();
+                Ok(FloodReport { offered: join(sending)?, received: received? })
+            })
+        }))
+    }
+
+    pub fn run(self, route: Route<'_>) -> Result<FloodReport> {
+        self.start(route)?.wait()
+    }
+
+    fn send(self, socket: &UdpSocket, target: SocketAddr, control: &Control) -> f64 {
+        let (payload, bits) = (vec![0; self.size], self.size as f64 * 8.0);
+        let (start, mut tried, mut accepted) = (Instant::now(), 0.0, 0.0);
+        while !control.is_stopped() {
+            if tried > start.elapsed().as_secs_f64() * self.bits_per_second {
+                thread::sleep(millis(1));
+                continue;
+            }
+            tried += bits;
+            if socket.send_to(&payload, target).is_ok() {
+                accepted += bits;
+            }
+        }
+        accepted / start.elapsed().as_secs_f64()
+    }
+
+    fn receive(self, socket: &UdpSocket, control: &Control) -> Result<Throughput> {
+        let (mut meter, mut buffer) = (Meter::new(self.length), vec![0; self.size]);
+        while !control.is_stopped() && !meter.is_over()? {
+            if let Some(bytes) = ready(socket.recv(&mut buffer))? {
+                meter.record(bytes);
+                control.advance(bytes);
+            }
+        }
+        Ok(meter.finish())
+    }
+}

@@ -1,0 +1,192 @@
+//! Bulk TCP flows, as fast as the path lets them go.
+
+use std::{
+    net::SocketAddr,
+    os::fd::{AsFd, AsRawFd},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use nix::{
+    errno::Errno,
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+    sys::socket::{MsgFlags, recv},
+};
+use serde::{Deserialize, Serialize};
+use socket2::{Domain, Socket, Type};
+
+use super::{
+    Control, Route, Running, TICK, Throughput, join, meter::Meter, ready, tcp_info::TcpInfo,
+};
+use crate::{
+    ns::Ns,
+    stats,
+    wait::{PATIENCE, millis},
+};
+
+const CHUNK: usize = 128 << 10;
+const RTT_SAMPLE_INTERVAL: Duration = millis(100);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Congestion {
+    Cubic,
+    Bbr,
+}
+
+impl Congestion {
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Cubic => "cubic",
+            Self::Bbr => "bbr",
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Tcp {
+    length: Duration,
+    flows: usize,
+    congestion: Congestion,
+}
+
+#[derive(Debug, Clone)]
+pub struct TcpReport {
+    pub received: Throughput,
+    /// Payload bytes received by each flow.
+    pub flow_bytes: Vec<u64>,
+    pub retransmitted_segments: u64,
+    pub data_segments: u64,
+    /// The senders' smoothed round trips, read ten times a second.
+    pub rtts_ms: Vec<f64>,
+}
+
+impl TcpReport {
+    pub fn retransmit_share(&self) -> f64 {
+        self.retransmitted_segments as f64 / self.data_segments as f64
+    }
+
+    pub fn fairness(&self) -> f64 {
+        stats::jain(&self.flow_bytes.iter().map(|&bytes| bytes as f64).collect::<Vec<_>>())
+    }
+}
+
+impl Tcp {
+    /// One CUBIC flow, for `length` from its first byte. A broken connection
+    /// is an error.
+    pub fn lasting(length: Duration) -> Self {
+        Self { length, flows: 1, congestion: Congestion::Cubic }
+    }
+
+    pub fn flows(self, flows: usize) -> Self {
+        Self { flows, ..self }
+    }
+
+    pub fn congestion(self, congestion: Congestion) -> Self {
+        Self { congestion, ..self }
+    }
+
+    /// Returns once every flow is connected.
+    pub fn start(self, route: Route<'_>) -> Result<Running<TcpReport>> {
+        let (senders, receivers) = self.connect(route)?;
+        Ok(Running::spawn(move |control| {
+            let (rtts_ms, (received, flow_bytes)) = thread::scope(|scope| {
+                let sending =
+                    scope.spawn(|| send(&senders, control).inspect_err(|_| control.stop()));
+                let received = receive(&receivers, self.length, control);
+                control.stop();
+                anyhow::Ok((join(sending)?, received?))
+            })?;
+            let infos = senders.iter().map(TcpInfo::of).collect::<Result<Vec<_>, _>>()?;
+            let total = |field: fn(&TcpInfo) -> u32| infos.iter().map(field).map(u64::from).sum();
+            Ok(TcpReport {
+                received,
+                flow_bytes,
+                retransmitted_segments: total(|info| info.retransmitted_segments),
+                data_segments: total(|info| info.data_segments),
+                rtts_ms,
+            })
+        }))
+    }
+
+    pub fn run(self, route: Route<'_>) -> Result<TcpReport> {
+        self.start(route)?.wait()
+    }
+
+    fn connect(self, route: Route<'_>) -> Result<(Vec<Socket>, Vec<Socket>)> {
+        let address = SocketAddr::new(route.address, 0);
+        let open = |ns: &Ns| {
+            let socket =
+                ns.enter(|| Ok(Socket::new(Domain::for_address(address), Type::STREAM, None)?))?;
+            // Set before connecting: a socket that began with BBR goes on pacing.
+            (socket.set_tcp_congestion(self.congestion.name().as_bytes()))
+                .with_context(|| format!("choose {}", self.congestion.name()))?;
+            // Closing discards what is unsent, so no traffic outlives the run.
+            socket.set_linger(Some(Duration::ZERO))?;
+            anyhow::Ok(socket)
+        };
+        let listener = open(route.to)?;
+        listener.bind(&address.into()).with_context(|| format!("listen on {address}"))?;
+        listener.listen(16)?;
+        listener.set_read_timeout(Some(PATIENCE))?;
+        let pair = |_| {
+            let sender = open(route.from)?;
+            (sender.connect_timeout(&listener.local_addr()?, PATIENCE))
+                .with_context(|| format!("connect {} to {}", route.from.name(), route.address))?;
+            sender.set_nonblocking(true)?;
+            Ok((sender, listener.accept()?.0))
+        };
+        (0..self.flows).map(pair).collect()
+    }
+}
+
+/// The positions of the sockets that have `events` or an error, within a tick.
+fn wait_for(sockets: &[Socket], events: PollFlags) -> Result<Vec<usize>> {
+    let mut fds: Vec<_> =
+        sockets.iter().map(|socket| PollFd::new(socket.as_fd(), events)).collect();
+    match poll(&mut fds, PollTimeout::try_from(TICK)?) {
+        Ok(_) | Err(Errno::EINTR) => {}
+        Err(errno) => return Err(errno.into()),
+    }
+    Ok((0..fds.len()).filter(|&flow| fds[flow].any() == Some(true)).collect())
+}
+
+fn send(sockets: &[Socket], control: &Control) -> Result<Vec<f64>> {
+    let chunk = vec![0; CHUNK];
+    let (mut rtts_ms, mut sampled) = (Vec::new(), Instant::now());
+    while !control.is_stopped() {
+        for flow in wait_for(sockets, PollFlags::POLLOUT)? {
+            ready(sockets[flow].send(&chunk)).context("a connection broke")?;
+        }
+        if sampled.elapsed() >= RTT_SAMPLE_INTERVAL {
+            sampled = Instant::now();
+            for socket in sockets {
+                rtts_ms.push(f64::from(TcpInfo::of(socket)?.smoothed_rtt_micros) / 1e3);
+            }
+        }
+    }
+    Ok(rtts_ms)
+}
+
+fn receive(
+    sockets: &[Socket],
+    length: Duration,
+    control: &Control,
+) -> Result<(Throughput, Vec<u64>)> {
+    let (mut meter, mut flow_bytes) = (Meter::new(length), vec![0; sockets.len()]);
+    let mut buffer = vec![0; 32 * CHUNK];
+    while !control.is_stopped() && !meter.is_over()? {
+        for flow in wait_for(sockets, PollFlags::POLLIN)? {
+            // With MSG_TRUNC, TCP discards the data and saves the copy.
+            let bytes = recv(sockets[flow].as_raw_fd(), &mut buffer, MsgFlags::MSG_TRUNC)
+                .context("a connection broke")?;
+            ensure!(bytes > 0, "a connection was closed");
+            if meter.record(bytes) {
+                flow_bytes[flow] += bytes as u64;
+                control.advance(bytes);
+            }
+        }
+    }
+    Ok((meter.finish(), flow_bytes))
+}

@@ -1,0 +1,42 @@
+//! Waiting for conditions, so that no test depends on the machine's speed.
+
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+
+/// Long enough for an emulated machine on a busy host.
+pub const PATIENCE: Duration = secs(60);
+
+pub const fn secs(count: u64) -> Duration {
+    Duration::from_secs(count)
+}
+
+pub const fn millis(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+/// Repeats `attempt` until it succeeds. After [`PATIENCE`] its last error is
+/// the result.
+pub fn eventually<T>(what: &str, attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    eventually_within(PATIENCE, what, attempt)
+}
+
+pub fn eventually_within<T>(
+    limit: Duration,
+    what: &str,
+    mut attempt: impl FnMut() -> Result<T>,
+) -> Result<T> {
+    let start = Instant::now();
+    loop {
+        match attempt() {
+            Ok(value) => return Ok(value),
+            Err(error) if start.elapsed() > limit => {
+                return Err(error.context(format!("waited {limit:?} until {what}")));
+            }
+            Err(_) => thread::sleep((start.elapsed() / 5).clamp(millis(5), millis(250))),
+        }
+    }
+}
