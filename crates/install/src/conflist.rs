@@ -1,0 +1,189 @@
+//! Adding Weir's entry to a config's text, and taking it out. No I/O.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use crate::{
+    ConfigError, PLUGIN, STOCK_SHAPER,
+    json::{Entry, Members, entries},
+};
+
+/// Before 0.3.0 there are no chains.
+const CHAINING_VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
+const CAPABILITIES: [&str; 2] = ["bandwidth", "io.kubernetes.cri.pod-annotations"];
+
+const UNDO_KEY: &str = "installer";
+const UNDO_VERSION: u32 = 1;
+
+/// What happens to a stock `bandwidth` entry.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Stock {
+    /// Weir's entry takes its place and its static limits.
+    Replace,
+    /// It stays, or comes back, and Weir's entry goes last.
+    Keep,
+    /// An earlier choice stands; without one, as `Keep`. For a caller that does
+    /// not know the node's mode yet.
+    Undecided,
+}
+
+/// Marks an entry as the installer's, and holds what it displaced.
+#[derive(Serialize, Deserialize)]
+struct Undo {
+    version: u32,
+    /// The stock entry's exact text.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    replaced: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    wrapped: Option<Wrapped>,
+}
+
+/// The lone config that became the first plugin: its file's name, and the text
+/// around its braces.
+#[derive(Clone, Serialize, Deserialize)]
+struct Wrapped {
+    file: String,
+    before: String,
+    after: String,
+}
+
+/// A config as it was before Weir.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Original {
+    List(String),
+    Lone { file: String, text: String },
+}
+
+/// The conflist with Weir's entry, or `None` if it is right as it is. An entry
+/// that someone wrote by hand is right.
+pub fn with_weir(text: &str, stock: Stock) -> Result<Option<String>, ConfigError> {
+    let chain = entries(text)?;
+    let Some((position, undo)) = installed(&chain)? else {
+        if chain.iter().any(|entry| entry.members.kind() == PLUGIN) {
+            return Ok(None);
+        }
+        return insert(text, stock, None).map(Some);
+    };
+    // An entry that is right stays where it is. Other installers want to be
+    // last, and moving would start a fight with them.
+    let right = match stock {
+        Stock::Replace => undo.replaced.is_some() || stock_entry(&chain).is_none(),
+        Stock::Keep => undo.replaced.is_none(),
+        Stock::Undecided => true,
+    };
+    if right {
+        return Ok(None);
+    }
+    insert(&take_out(text, &chain, position, &undo), stock, undo.wrapped).map(Some)
+}
+
+/// A conflist of the lone config in `file` and Weir's entry, or `None` if that
+/// config is Weir's own.
+pub fn wrap(text: &str, file: &str) -> Result<Option<String>, ConfigError> {
+    let members = Members::parse(text)?;
+    match members.kind().as_str() {
+        "" => return Err(ConfigError::Missing("type")),
+        PLUGIN => return Ok(None),
+        _ => {}
+    }
+    let name = members.get("name").ok_or(ConfigError::Missing("name"))?;
+    let version = members.get("cniVersion").ok_or(ConfigError::Missing("cniVersion"))?;
+    let body = weir_api::text::without_bom(text).trim();
+    let (before, after) = text.split_once(body).unwrap_or_default();
+    let list = format!(
+        "{{\n  \"cniVersion\": {version},\n  \"name\": {name},\n  \"plugins\": [\n    {body}\n  ]\n}}\n"
+    );
+    let wrapped = Wrapped { file: file.into(), before: before.into(), after: after.into() };
+    insert(&list, Stock::Keep, Some(wrapped)).map(Some)
+}
+
+/// Undoes [`with_weir`] or [`wrap`]. `None` if the text has no entry of theirs.
+pub fn without_weir(text: &str) -> Result<Option<Original>, ConfigError> {
+    let chain = entries(text)?;
+    let Some((position, undo)) = installed(&chain)? else { return Ok(None) };
+    let list = take_out(text, &chain, position, &undo);
+    Ok(Some(match (undo.wrapped, entries(&list)?.as_slice()) {
+        (Some(Wrapped { file, before, after }), [only]) => {
+            Original::Lone { file, text: format!("{before}{}{after}", &list[only.span.clone()]) }
+        }
+        // Once someone else has joined the chain, it must stay a list.
+        _ => Original::List(list),
+    }))
+}
+
+fn installed(chain: &[Entry]) -> Result<Option<(usize, Undo)>, ConfigError> {
+    // Position 0 is the primary plugin's.
+    for (position, Entry { members, .. }) in chain.iter().enumerate().skip(1) {
+        if let Some(raw) = members.get(UNDO_KEY).filter(|_| members.kind() == PLUGIN) {
+            let undo: Undo = serde_json::from_str(raw.get())?;
+            if undo.version != UNDO_VERSION {
+                return Err(ConfigError::EntryVersion(undo.version));
+            }
+            return Ok(Some((position, undo)));
+        }
+    }
+    Ok(None)
+}
+
+/// The stock entry that Weir can stand in for. Weir has no `shapedSubnets`, and
+/// would limit traffic that such an entry lets by.
+fn stock_entry<'a>(chain: &'a [Entry<'a>]) -> Option<&'a Entry<'a>> {
+    chain.iter().skip(1).find(|Entry { members, .. }| {
+        let selective = members.read::<Vec<Value>>("shapedSubnets").is_some_and(|s| !s.is_empty());
+        members.kind() == STOCK_SHAPER && !selective
+    })
+}
+
+fn insert(text: &str, stock: Stock, wrapped: Option<Wrapped>) -> Result<String, ConfigError> {
+    check_version(&Members::parse(text)?)?;
+    let chain = entries(text)?;
+    let old = stock_entry(&chain).filter(|_| stock == Stock::Replace);
+    let replaced = old.map(|old| text[old.span.clone()].to_owned());
+    let entry = render(old, &Undo { version: UNDO_VERSION, replaced, wrapped })?;
+    if let Some(old) = old {
+        return Ok(splice(text, old.span.clone(), &entry));
+    }
+    let last = &chain[chain.len() - 1].span;
+    let indent = &text[text[..last.start].trim_end().len()..last.start];
+    Ok(splice(text, last.end..last.end, &format!(",{indent}{entry}")))
+}
+
+fn take_out(text: &str, chain: &[Entry], position: usize, undo: &Undo) -> String {
+    let ours = chain[position].span.clone();
+    match &undo.replaced {
+        Some(stock) => splice(text, ours, stock),
+        None => splice(text, chain[position - 1].span.end..ours.end, ""),
+    }
+}
+
+fn splice(text: &str, span: Range<usize>, new: &str) -> String {
+    [&text[..span.start], new, &text[span.end..]].concat()
+}
+
+fn render(stock: Option<&Entry>, undo: &Undo) -> Result<String, ConfigError> {
+    let mut capabilities = stock.map(|stock| stock.members.capabilities()).unwrap_or_default();
+    capabilities.extend(CAPABILITIES.map(|name| (name.to_owned(), json!(true))));
+    let mut entry = Map::new();
+    entry.insert("type".into(), json!(PLUGIN));
+    entry.insert("capabilities".into(), capabilities.into());
+    for (key, raw) in stock.into_iter().flat_map(|stock| stock.members.iter()) {
+        if !["type", "capabilities", UNDO_KEY].iter().any(|own| own.eq_ignore_ascii_case(key)) {
+            // Removing first keeps the last duplicate last.
+            entry.shift_remove(key);
+            entry.insert(key.into(), serde_json::from_str(raw.get())?);
+        }
+    }
+    entry.insert(UNDO_KEY.into(), serde_json::to_value(undo)?);
+    Ok(Value::from(entry).to_string())
+}
+
+fn check_version(list: &Members) -> Result<(), ConfigError> {
+    let mut versions: Vec<String> = list.read("cniVersions").unwrap_or_default();
+    versions.extend(list.read::<String>("cniVersion"));
+    if versions.iter().any(|version| CHAINING_VERSIONS.contains(&version.as_str())) {
+        return Ok(());
+    }
+    Err(versions.pop().map_or(ConfigError::Missing("cniVersion"), ConfigError::CniVersion))
+}

@@ -1,0 +1,213 @@
+//! Installing into real folders.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    os::unix::fs::{MetadataExt, PermissionsExt, symlink},
+    path::{Path, PathBuf},
+};
+
+use tempfile::TempDir;
+use weir_install::{
+    binary::{self, Alias, Placed},
+    conf_dir::{self, Ensured},
+    conflist::Stock,
+    inspect,
+};
+
+const LIST: &str =
+    r#"{"cniVersion":"1.0.0","name":"n","plugins":[{"type":"ptp"},{"type":"bandwidth"}]}"#;
+const LONE: &str = "{\"cniVersion\":\"0.3.1\",\"name\":\"n\",\"type\":\"bridge\"}\r\n";
+const PLUGIN: &str = "#!/bin/sh\n[ $CNI_COMMAND = VERSION ] && echo '{\"supportedVersions\":[]}'\n";
+
+fn folder(files: &[(&str, &str)]) -> TempDir {
+    let dir = TempDir::new().unwrap();
+    for (name, text) in files {
+        let path = dir.path().join(name);
+        fs::write(&path, text).unwrap();
+        fs::set_permissions(path, fs::Permissions::from_mode(0o640)).unwrap();
+    }
+    dir
+}
+
+/// Every entry, hidden ones too, with its mode and text.
+fn contents(dir: &Path) -> BTreeMap<PathBuf, (u32, String)> {
+    let paths = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
+    paths
+        .map(|path| {
+            let mode = path.symlink_metadata().unwrap().mode();
+            let text = fs::read_to_string(&path).unwrap_or_default();
+            (path, (mode, text))
+        })
+        .collect()
+}
+
+fn chain(dir: &Path) -> Vec<String> {
+    inspect(dir).unwrap().unwrap().plugins.into_iter().map(|plugin| plugin.kind).collect()
+}
+
+fn ensure(dir: &Path) -> Ensured {
+    conf_dir::ensure(dir, Stock::Replace).unwrap()
+}
+
+fn restore(dir: &Path) -> Vec<PathBuf> {
+    conf_dir::restore(dir).unwrap().into_iter().map(Result::unwrap).collect()
+}
+
+#[test]
+fn only_the_active_file_changes_and_it_is_restored() {
+    let files = [("00-a.bak", LIST), ("10-a.conflist", LIST), ("20-b.conflist", "{broken")];
+    let temp = folder(&files);
+    let dir = temp.path();
+    fs::create_dir(dir.join("05-folder.conf")).unwrap();
+    let (before, active) = (contents(dir), dir.join("10-a.conflist"));
+
+    assert_eq!(ensure(dir), Ensured::Written(active.clone()));
+    assert_eq!(ensure(dir), Ensured::Present(active.clone()));
+    assert_eq!(chain(dir), ["ptp", "weir"]);
+    assert!(inspect(dir).unwrap().unwrap().weir().unwrap().bandwidth_capability);
+    assert_eq!(conf_dir::users(dir).unwrap(), std::slice::from_ref(&active));
+    let mut during = contents(dir);
+    during.get_mut(&active).unwrap().1 = LIST.into();
+    assert_eq!(during, before);
+
+    assert_eq!(restore(dir), [active]);
+    assert_eq!(contents(dir), before);
+}
+
+#[test]
+fn a_rewritten_or_outranked_file_gets_the_entry_again() {
+    let temp = folder(&[("10-a.conflist", LIST)]);
+    let dir = temp.path();
+    ensure(dir);
+    let rewritten = LIST.replace("ptp", "flannel");
+    fs::write(dir.join("10-a.conflist"), &rewritten).unwrap();
+    ensure(dir);
+    assert_eq!(chain(dir), ["flannel", "weir"]);
+    fs::write(dir.join("05-b.conflist"), LIST).unwrap();
+    ensure(dir);
+    assert_eq!(chain(dir), ["ptp", "weir"]);
+
+    assert_eq!(restore(dir).len(), 2);
+    let texts: Vec<String> = contents(dir).into_values().map(|(_, text)| text).collect();
+    assert_eq!(texts, [LIST, &rewritten]);
+}
+
+#[test]
+fn a_lone_config_is_wrapped_and_unwrapped() {
+    for files in [
+        &[("10-a.conf", LONE)][..],
+        &[("10-a.json", LONE), ("20-b.conflist", LIST)],
+        &[("10-a.conf", LONE), ("10-a.conflist", LIST)],
+    ] {
+        let temp = folder(files);
+        let before = contents(temp.path());
+        ensure(temp.path());
+        assert_eq!(chain(temp.path()), ["bridge", "weir"]);
+        restore(temp.path());
+        assert_eq!(contents(temp.path()), before);
+    }
+}
+
+#[test]
+fn a_lone_config_that_returns_replaces_its_wrapper() {
+    let temp = folder(&[("10-a.conf", LONE)]);
+    let (dir, lone) = (temp.path(), temp.path().join("10-a.conf"));
+    ensure(dir);
+    fs::write(&lone, LONE.replace("bridge", "ptp")).unwrap();
+    assert_eq!(ensure(dir), Ensured::Written(dir.join("10-a.conflist")));
+    assert_eq!(chain(dir), ["ptp", "weir"]);
+
+    fs::write(&lone, LONE.replace("bridge", "macvlan")).unwrap();
+    restore(dir);
+    assert_eq!((chain(dir), contents(dir).len()), (vec!["macvlan".into()], 1));
+}
+
+#[test]
+fn a_linked_conflist_stays_a_link() {
+    let (temp, elsewhere) = (folder(&[]), folder(&[("real", LIST)]));
+    let link = temp.path().join("10-a.conflist");
+    symlink(elsewhere.path().join("real"), &link).unwrap();
+    ensure(temp.path());
+    assert!(link.is_symlink());
+    assert_eq!(chain(temp.path()), ["ptp", "weir"]);
+}
+
+#[test]
+fn a_missing_or_half_written_config_changes_nothing() {
+    let temp = folder(&[("10-a.conflist", &LIST[..30]), ("20-b.conflist", LIST)]);
+    let before = contents(temp.path());
+    assert_eq!(ensure(&temp.path().join("absent")), Ensured::NoConfig);
+    let error = conf_dir::ensure(temp.path(), Stock::Replace).unwrap_err().to_string();
+    assert!(error.contains("10-a.conflist") && error.contains("EOF"), "{error}");
+    assert_eq!(contents(temp.path()), before);
+}
+
+#[test]
+fn the_plugin_arrives_by_rename_and_only_if_it_runs() {
+    let newer = format!("{PLUGIN}# newer\n");
+    let sources =
+        folder(&[("old", PLUGIN), ("new", &newer), ("bad", "#!/bin/sh\necho no; exit 3")]);
+    let temp = folder(&[]);
+    let (dir, path) = (temp.path().join("bin"), temp.path().join("bin/weir"));
+    let install = |name: &str| binary::install(&sources.path().join(name), &dir, &[]);
+
+    assert_eq!(install("old").unwrap(), Placed::Written);
+    assert_eq!(install("old").unwrap(), Placed::Present);
+    let before = contents(&dir);
+    let error = install("bad").unwrap_err().to_string();
+    assert!(error.contains("exit status: 3") && error.contains("\"no\""), "{error}");
+    assert_eq!(contents(&dir), before);
+
+    let running = fs::File::open(&path).unwrap();
+    assert_eq!(install("new").unwrap(), Placed::Written);
+    assert_eq!(std::io::read_to_string(running).unwrap(), PLUGIN);
+    assert_eq!(contents(&dir), [(path, (0o100755, newer))].into());
+}
+
+#[test]
+fn a_directory_in_the_plugins_place_is_named_and_left() {
+    let (source, temp) = (folder(&[("weir", PLUGIN)]), folder(&[]));
+    let source = source.path().join("weir");
+    fs::create_dir(temp.path().join("weir")).unwrap();
+    let error = binary::install(&source, temp.path(), &[]).unwrap_err().to_string();
+    assert!(error.contains("weir\" is a directory"), "{error}");
+    assert!(!binary::remove(&source, temp.path()).unwrap());
+}
+
+#[test]
+fn aliases_are_opt_in_and_give_a_displaced_file_back() {
+    let (source, temp) = (folder(&[("weir", PLUGIN)]), folder(&[("bandwidth", "stock")]));
+    let (source, dir) = (source.path().join("weir"), temp.path());
+    let text = |name: &str| fs::read_to_string(dir.join(name)).ok();
+    let before = contents(dir);
+
+    binary::install(&source, dir, &[]).unwrap();
+    assert_eq!((text("bandwidth"), text("bond")), (Some("stock".into()), None));
+    for _ in 0..2 {
+        binary::install(&source, dir, &Alias::ALL).unwrap();
+        assert_eq!((text("bandwidth"), text("bond")), (Some(PLUGIN.into()), Some(PLUGIN.into())));
+    }
+    binary::remove_aliases(dir).unwrap();
+    assert!(binary::remove(&source, dir).unwrap());
+    assert_eq!(contents(dir), before);
+
+    binary::install(&source, dir, &[Alias::Bandwidth]).unwrap();
+    fs::remove_file(dir.join("bandwidth")).unwrap();
+    fs::write(dir.join("bandwidth"), "upgraded").unwrap();
+    binary::remove_aliases(dir).unwrap();
+    assert_eq!(text("bandwidth").unwrap(), "upgraded");
+}
+
+#[test]
+fn a_packages_own_file_and_link_survive() {
+    let (package, temp) = (folder(&[("weir", PLUGIN)]), folder(&[]));
+    let source = package.path().join("weir");
+    fs::set_permissions(&source, fs::Permissions::from_mode(0o755)).unwrap();
+    symlink(&source, temp.path().join("weir")).unwrap();
+    for dir in [package.path(), temp.path()] {
+        assert_eq!(binary::install(&source, dir, &[]).unwrap(), Placed::Present);
+        assert!(!binary::remove(&source, dir).unwrap());
+        binary::prove(&dir.join("weir")).unwrap();
+    }
+}
