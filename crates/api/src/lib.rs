@@ -4,6 +4,7 @@
 pub mod annotations;
 pub mod bond;
 pub mod client;
+pub mod lease;
 pub mod names;
 pub mod node_config;
 pub mod paths;

@@ -128,3 +128,10 @@ pub struct RecordLimits {
     pub capability: bool,
     pub unshaped_subnets: Vec<IpNet>,
 }
+
+/// A policy rule in the pod: traffic from `source` is routed by `table`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SourceRule {
+    pub source: std::net::IpAddr,
+    pub table: u32,
+}

@@ -133,21 +133,25 @@ impl Versioned for AgentDirs {
     const VERSION: u32 = 1;
 }
 
+/// The attachments that have a file in `dir`.
+pub fn ids_in(dir: &Path) -> Result<Vec<AttachmentId>, StoreError> {
+    let entries = match fs::read_dir(dir) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        other => other.map_err(failed("list", dir))?,
+    };
+    let mut ids = Vec::new();
+    for entry in entries {
+        let name = entry.map_err(failed("list", dir))?.file_name();
+        let stem = name.to_str().and_then(|name| name.strip_suffix(".json"));
+        ids.extend(stem.and_then(|stem| stem.parse::<AttachmentId>().ok()));
+    }
+    Ok(ids)
+}
+
 impl RunDir {
     /// The attachments that have a record, readable or not.
     pub fn record_ids(&self) -> Result<Vec<AttachmentId>, StoreError> {
-        let dir = self.records();
-        let entries = match fs::read_dir(&dir) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-            other => other.map_err(failed("list", &dir))?,
-        };
-        let mut ids = Vec::new();
-        for entry in entries {
-            let name = entry.map_err(failed("list", &dir))?.file_name();
-            let stem = name.to_str().and_then(|name| name.strip_suffix(".json"));
-            ids.extend(stem.and_then(|stem| stem.parse::<AttachmentId>().ok()));
-        }
-        Ok(ids)
+        ids_in(&self.records())
     }
 
     pub fn load_record(&self, id: AttachmentId) -> Result<Option<Record>, StoreError> {

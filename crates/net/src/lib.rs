@@ -1,9 +1,16 @@
 //! Namespaces, rtnetlink, wiring and teardown, for the plugin and the agent.
 //! Everything here is synchronous, and nothing runs `ip` or `tc`.
 
+pub mod address;
 mod error;
+pub mod ipam;
 pub mod link;
 pub mod netlink;
 pub mod netns;
+pub mod route;
+mod sysctl;
+pub mod teardown;
+pub mod veth;
+pub mod wiring;
 
 pub use error::{NetError, Result};

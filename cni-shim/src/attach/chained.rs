@@ -1,0 +1,57 @@
+//! An interface that an earlier plugin made.
+
+use weir_api::{
+    rate::PerDirection,
+    record::{Kind, Phase, Record, RecordLimits},
+};
+
+use super::Add;
+use crate::{
+    agent::Need,
+    error::{Code, Result, warn},
+};
+
+impl Add<'_> {
+    pub(super) fn chained(&self) -> Result<()> {
+        if self.sandbox.link(&self.key)?.is_none() {
+            return Err(Code::ENVIRONMENT.because(format_args!(
+                "CNI_IFNAME: there is no interface \"{}\" in {:?}",
+                self.key.interface, self.sandbox.reference.path
+            )));
+        }
+        let run_dir = &self.call.config.run_dir;
+        let mut record = self.record(Kind::Chained, Phase::Ready)?;
+        let need = self.need(&record);
+        // The earlier plugin may be Weir too, as in a chain of bond and bandwidth.
+        let earlier = run_dir.load_record(self.key.id()).map_err(warn).ok().flatten();
+        let earlier = earlier.filter(|earlier| {
+            (earlier.netns.cookie == record.netns.cookie && earlier.phase == Phase::Ready)
+                && earlier.kind != Kind::Adopted
+        });
+        if let Some(earlier) = &earlier {
+            record = Record { limits: merge(record.limits, &earlier.limits), ..earlier.clone() };
+        }
+        run_dir.save_record(&record)?;
+        self.agent.apply(record.id(), need).inspect_err(|_| match &earlier {
+            None => self.undo(None),
+            Some(earlier) => {
+                run_dir.save_record(earlier).unwrap_or_else(warn);
+                self.agent.apply(record.id(), Need::None).unwrap_or_else(warn);
+            }
+        })
+    }
+}
+
+/// Where both entries of a chain set something, the later one wins.
+fn merge(later: RecordLimits, earlier: &RecordLimits) -> RecordLimits {
+    RecordLimits {
+        config: PerDirection::from_fn(|it| later.config[it].or(earlier.config[it])),
+        runtime: PerDirection::from_fn(|it| later.runtime[it].or(earlier.runtime[it])),
+        annotations: earlier.annotations.clone().into_iter().chain(later.annotations).collect(),
+        capability: later.capability || earlier.capability,
+        unshaped_subnets: match later.unshaped_subnets.is_empty() {
+            true => earlier.unshaped_subnets.clone(),
+            false => later.unshaped_subnets,
+        },
+    }
+}

@@ -1,0 +1,154 @@
+//! ADD, for each kind of attachment.
+
+mod chained;
+mod routed;
+
+use std::time::SystemTime;
+
+use weir_api::{
+    lease::Lease,
+    record::{Kind, NetnsRef, Phase, Record},
+};
+use weir_net::{link::Link, netns::Netns};
+
+use crate::{
+    agent::{Agent, Need},
+    config::{OnAgentDown, Role, Wiring, limits::shows_limit},
+    detach::{Hints, detach},
+    env::Key,
+    error::{Code, Result},
+    ipam,
+    result::Allocation,
+    verbs::Call,
+};
+
+/// The pod's network namespace.
+#[derive(Debug)]
+pub struct Sandbox {
+    pub netns: Netns,
+    pub reference: NetnsRef,
+}
+
+impl Sandbox {
+    pub fn open(call: &Call<'_>) -> Result<Self> {
+        let path = call.environment.netns()?;
+        let unusable = |error| Code::ENVIRONMENT.because(format!("CNI_NETNS: {path:?}: {error}"));
+        let netns = Netns::open(&path).map_err(unusable)?;
+        let cookie = netns.cookie().map_err(unusable)?;
+        let overridden = call.environment.text("CNI_NETNS_OVERRIDE").to_ascii_lowercase();
+        if !matches!(overridden.as_str(), "1" | "true") && cookie == Netns::current()?.cookie()? {
+            return Err(Code::HOST_NAMESPACE
+                .because(format_args!("CNI_NETNS: {path:?} is the host's own namespace")));
+        }
+        Ok(Self { netns, reference: NetnsRef { path, cookie } })
+    }
+
+    pub fn link(&self, key: &Key) -> Result<Option<Link>> {
+        Ok(self.netns.netlink()?.link_by_name(key.interface.as_str())?)
+    }
+}
+
+/// One ADD.
+struct Add<'a> {
+    call: &'a Call<'a>,
+    key: Key,
+    sandbox: Sandbox,
+    agent: Agent<'a>,
+}
+
+pub fn add(call: &Call<'_>) -> Result<String> {
+    let key = call.environment.key()?;
+    let config = &call.config;
+    let chained = config.wiring == Wiring::Chained;
+    let prev_result = call.document.prev_result().map(|value| value.raw().get().to_owned());
+    if chained && prev_result.is_none() {
+        return Err(Code::CONFIG.because(match config.role {
+            Role::Bandwidth => "prevResult is missing; bandwidth must follow another plugin",
+            _ => "prevResult is missing; chain weir behind a plugin, or set ipam, links or uplink",
+        }));
+    }
+    call.environment.netns()?;
+    let sandbox = Sandbox::open(call);
+    // The stock plugin looks at nothing unless there is a limit.
+    if config.role == Role::Bandwidth
+        && !shows_limit(&config.limits.for_record(key.is_primary()))
+        && !sandbox.as_ref().is_ok_and(|sandbox| matches!(sandbox.link(&key), Ok(Some(_))))
+    {
+        return Ok(prev_result.unwrap_or_default());
+    }
+    let add = Add { call, key, sandbox: sandbox?, agent: Agent::new(&config.run_dir) };
+    match &config.wiring {
+        Wiring::Chained => add.chained().map(|()| prev_result.unwrap_or_default()),
+        Wiring::Routed { mtu, mac } => add.routed(*mtu, *mac),
+    }
+}
+
+impl Add<'_> {
+    fn record(&self, kind: Kind, phase: Phase) -> Result<Record> {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        Ok(Record {
+            container_id: self.key.container_id.clone(),
+            interface: self.key.interface.clone(),
+            network: self.call.config.name.clone(),
+            netns: self.sandbox.reference.clone(),
+            pod: self.call.environment.pod()?,
+            pod_uid: self.call.environment.pod_uid()?,
+            created_micros: now.as_micros() as u64,
+            phase,
+            kind,
+            limits: self.call.config.limits.for_record(self.key.is_primary()),
+            parent: None,
+        })
+    }
+
+    fn need(&self, record: &Record) -> Need {
+        match self.call.config.on_agent_down {
+            OnAgentDown::Deny => Need::Required,
+            OnAgentDown::Allow if shows_limit(&record.limits) => Need::Wanted,
+            OnAgentDown::Allow => Need::None,
+        }
+    }
+
+    /// Makes sure that the interface's name is free, and clears away what an
+    /// ADD that died has left under its key.
+    fn make_way(&self, lease: Option<&Lease>) -> Result<()> {
+        if self.sandbox.link(&self.key)?.is_some() {
+            return Err(Code::ENVIRONMENT.because(format_args!(
+                "CNI_IFNAME: \"{}\" already exists in {:?}",
+                self.key.interface, self.sandbox.reference.path
+            )));
+        }
+        if self.call.config.run_dir.record(self.key.id()).exists() {
+            self.undo(lease);
+        }
+        Ok(())
+    }
+
+    fn undo(&self, lease: Option<&Lease>) {
+        let netns = Some(self.sandbox.reference.path.clone());
+        let hints = Hints { netns, lease: lease.cloned(), wired: false };
+        detach(&self.call.config.run_dir, &self.agent, self.key.id(), &hints);
+    }
+
+    /// Writes the record, gets addresses, runs `wire`, and hands over to the
+    /// agent. If any step fails, all are undone.
+    fn wire<T>(
+        &self,
+        mut record: Record,
+        lease: Option<&Lease>,
+        wire: impl FnOnce(Allocation) -> Result<T>,
+    ) -> Result<T> {
+        let run_dir = &self.call.config.run_dir;
+        run_dir.save_record(&record)?;
+        let attempt = || {
+            let netns = &self.sandbox.reference.path;
+            let allocation = lease.map(|lease| ipam::allocate(run_dir, lease, netns));
+            let outcome = wire(allocation.transpose()?.unwrap_or_default())?;
+            record.phase = Phase::Ready;
+            run_dir.save_record(&record)?;
+            self.agent.apply(record.id(), self.need(&record))?;
+            Ok(outcome)
+        };
+        attempt().inspect_err(|_| self.undo(lease))
+    }
+}

@@ -1,0 +1,110 @@
+//! Routes, each bound to a link, and the rules that pick their tables.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use nix::errno::Errno;
+use rtnetlink::{
+    packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_EXCL},
+    packet_route::{
+        RouteNetlinkMessage,
+        route::{RouteAttribute, RouteMessage, RouteMetric, RouteProtocol, RouteScope, RouteType},
+        rule::{RuleAction, RuleAttribute, RuleMessage},
+    },
+};
+use weir_api::record::SourceRule;
+
+use crate::{Result, address::family, link::Link, netlink::Netlink};
+
+/// Just before the main table's rule.
+const RULE_PRIORITY: u32 = 32000;
+
+/// A route, with the fields that a CNI result can give it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Route {
+    pub destination: IpNet,
+    pub gateway: Option<IpAddr>,
+    pub source: Option<IpAddr>,
+    pub table: Option<u32>,
+    pub priority: Option<u32>,
+    pub scope: Option<u8>,
+    pub mtu: Option<u32>,
+    pub advmss: Option<u32>,
+}
+
+impl Route {
+    pub fn to(destination: impl Into<IpNet>) -> Self {
+        Self { destination: destination.into(), ..Self::default() }
+    }
+
+    fn message(&self, link: &Link) -> RouteMessage {
+        let mut message = RouteMessage::default();
+        message.header.address_family = family(self.destination.addr());
+        message.header.destination_prefix_length = self.destination.prefix_len();
+        message.header.protocol = RouteProtocol::Boot;
+        message.header.kind = RouteType::Unicast;
+        message.header.scope = match (self.scope, self.gateway) {
+            (Some(scope), _) => scope.into(),
+            (None, Some(_)) => RouteScope::Universe,
+            (None, None) => RouteScope::Link,
+        };
+        let metrics = [self.mtu.map(RouteMetric::Mtu), self.advmss.map(RouteMetric::Advmss)];
+        let metrics: Vec<_> = metrics.into_iter().flatten().collect();
+        let attributes = [
+            Some(RouteAttribute::Destination(self.destination.network().into())),
+            Some(RouteAttribute::Oif(link.index.0)),
+            self.gateway.map(|gateway| RouteAttribute::Gateway(gateway.into())),
+            self.source.map(|source| RouteAttribute::PrefSource(source.into())),
+            self.table.map(RouteAttribute::Table),
+            self.priority.map(RouteAttribute::Priority),
+            (!metrics.is_empty()).then_some(RouteAttribute::Metrics(metrics)),
+        ];
+        message.attributes.extend(attributes.into_iter().flatten());
+        message
+    }
+}
+
+fn rule_message(rule: SourceRule) -> RuleMessage {
+    let mut message = RuleMessage::default();
+    message.header.family = family(rule.source);
+    message.header.src_len = IpNet::from(rule.source).prefix_len();
+    message.header.action = RuleAction::ToTable;
+    message.attributes = vec![
+        RuleAttribute::Source(rule.source),
+        RuleAttribute::Table(rule.table),
+        RuleAttribute::Priority(RULE_PRIORITY),
+    ];
+    message
+}
+
+fn unless(errno: Errno, result: Result<impl Sized>) -> Result<()> {
+    match result {
+        Err(error) if !error.is(errno) => Err(error),
+        _ => Ok(()),
+    }
+}
+
+impl Netlink {
+    /// Goes behind any other route to its destination, so that a second
+    /// interface may bring a default route too.
+    pub fn add_route(&self, link: &Link, route: &Route) -> Result<()> {
+        let via = route.gateway.map(|gateway| format!(" via {gateway}")).unwrap_or_default();
+        let action = format_args!("add the route to {}{via} on {}", route.destination, link.name);
+        let message = RouteNetlinkMessage::NewRoute(route.message(link));
+        // When appending, only the very same route gives EEXIST.
+        unless(Errno::EEXIST, self.request(action, message, NLM_F_CREATE | NLM_F_APPEND))
+    }
+
+    pub fn add_rule(&self, rule: SourceRule) -> Result<()> {
+        let action = format_args!("add the rule from {} to table {}", rule.source, rule.table);
+        let message = RouteNetlinkMessage::NewRule(rule_message(rule));
+        unless(Errno::EEXIST, self.request(action, message, NLM_F_CREATE | NLM_F_EXCL))
+    }
+
+    /// A rule that is already gone is no error.
+    pub fn delete_rule(&self, rule: SourceRule) -> Result<()> {
+        let action = format_args!("delete the rule from {} to table {}", rule.source, rule.table);
+        let message = RouteNetlinkMessage::DelRule(rule_message(rule));
+        unless(Errno::ENOENT, self.request(action, message, 0))
+    }
+}
