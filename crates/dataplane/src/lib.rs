@@ -1,1 +1,11 @@
-//! Weir's map layouts and per-packet decisions.
+//! The map layouts, and every per-packet decision as a function of state and
+//! time. It compiles for the kernel and for the host, where it is tested.
+
+#![no_std]
+#![cfg_attr(target_arch = "bpf", feature(core_intrinsics), allow(internal_features))]
+
+pub mod cell;
+pub mod maps;
+pub mod shaper;
+pub mod time;
+pub mod wire;

@@ -1,0 +1,188 @@
+//! The pinned maps: their names, keys and values.
+//!
+//! They outlive the agent and are reopened by later releases. Any change to a
+//! layout here, or to one that it contains, needs a new [`LAYOUT_VERSION`] and
+//! a migration.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::shaper::Shape;
+
+pub const LAYOUT_VERSION: u32 = 1;
+/// The most attachments on one node.
+pub const MAX_ATTACHMENTS: u32 = 4096;
+/// The most exempt subnets, summed over a node's attachments.
+pub const MAX_SUBNETS: u32 = 1 << 18;
+
+/// Array of one `u32`: the [`LAYOUT_VERSION`] of the maps beside it.
+pub const LAYOUT: &str = "LAYOUT";
+/// Array of one `u32`: not 0 while every limit is lifted.
+pub const BYPASS: &str = "BYPASS";
+/// Program array: a [`Hook`] to its program.
+pub const HOOKS: &str = "HOOKS";
+/// Hash: a [`Slot`] to its [`Owner`].
+pub const OWNERS: &str = "OWNERS";
+/// Array: a [`Slot`] to its [`Attachment`].
+pub const ATTACHMENTS: &str = "ATTACHMENTS";
+/// Per-CPU hash: a [`Slot`] to its [`Counters`], by [`Way`].
+pub const COUNTERS: &str = "COUNTERS";
+/// Array: [`Slot::shaper`] to its [`crate::shaper::State`].
+pub const SHAPERS: &str = "SHAPERS";
+/// Hash: [`Slot::shaper`] to its [`crate::shaper::Flows`], while it has a limit.
+pub const FLOWS: &str = "FLOWS";
+/// Longest-prefix trie: a [`Subnet`] to a byte that means nothing.
+pub const UNSHAPED: &str = "UNSHAPED";
+/// Ring buffer of [`Slot`]s whose ingress needs a queue in the pod.
+pub const WAKEUPS: &str = "WAKEUPS";
+
+/// An attachment's number in the maps. Ifindexes would repeat across pods.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Slot(pub u32);
+
+impl Slot {
+    /// The word of `__sk_buff.cb` in which an attachment's stub hands its slot
+    /// to the program that it calls.
+    pub const CB_INDEX: usize = 4;
+
+    #[inline(always)]
+    pub const fn shaper(self, way: Way) -> u32 {
+        self.0.wrapping_mul(2) | way as u32
+    }
+}
+
+/// A direction, from the pod's side, as an index.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Way {
+    Ingress = 0,
+    Egress = 1,
+}
+
+/// Where a TC program runs. The number is its index in [`HOOKS`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Hook {
+    /// Egress of the pod's interface: shapes egress.
+    PodOut = 0,
+    /// Ingress of the host end: counts egress, and is its backstop.
+    HostIn = 1,
+    /// Egress of the host end: shapes ingress.
+    HostOut = 2,
+    /// Ingress of the pod's interface: counts ingress, and shapes what missed
+    /// the host end.
+    PodIn = 3,
+    /// The same place, but last: sends what `PodIn` shaped to the pod's ifb.
+    /// What returns from an ifb skips every program.
+    PodQueue = 4,
+}
+
+impl Hook {
+    /// The size of [`HOOKS`], with room for later releases.
+    pub const CAPACITY: u32 = 16;
+    pub const ALL: &[Self] =
+        &[Self::PodOut, Self::HostIn, Self::HostOut, Self::PodIn, Self::PodQueue];
+
+    /// The program's name in the object.
+    pub const fn program(self) -> &'static str {
+        match self {
+            Self::PodOut => "weir_pod_out",
+            Self::HostIn => "weir_host_in",
+            Self::HostOut => "weir_host_out",
+            Self::PodIn => "weir_pod_in",
+            Self::PodQueue => "weir_pod_queue",
+        }
+    }
+}
+
+/// Whose a slot is. Only the agent reads it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Owner {
+    pub attachment: [u8; 16],
+    /// Which of the attachment's records `ifindex` was found for.
+    pub created_micros: u64,
+    /// The pod's interface. A pod can rename it, but not renumber it.
+    pub ifindex: u32,
+    pub reserved: u32,
+}
+
+/// What the programs need to know of one attachment. Only the agent writes it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Attachment {
+    /// By [`Way`].
+    pub shapes: [Shape; 2],
+    /// The ifb that queues ingress in the pod, or 0.
+    pub ifb: u32,
+    pub flags: Flags,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Flags(u32);
+
+impl Flags {
+    /// [`Hook::HostIn`] runs, so it counts egress and reports what the queue
+    /// has released.
+    pub const HOST_IN: Self = Self(1);
+    /// [`Hook::HostOut`] runs, so its mark on a packet can be believed.
+    pub const HOST_OUT: Self = Self(2);
+    /// [`UNSHAPED`] has entries for this attachment.
+    pub const UNSHAPED: Self = Self(4);
+
+    #[inline(always)]
+    pub const fn has(self, flag: Self) -> bool {
+        self.0 & flag.0 != 0
+    }
+
+    #[must_use]
+    pub const fn with(self, flag: Self, on: bool) -> Self {
+        Self(if on { self.0 | flag.0 } else { self.0 & !flag.0 })
+    }
+}
+
+/// Why a packet was dropped. The number is its index in [`Counters::drops`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum DropReason {
+    Congestion = 0,
+    FlowLimit = 1,
+    Horizon = 2,
+    Policed = 3,
+    Backstop = 4,
+}
+
+/// One direction's counts on one CPU. A GSO packet counts as its segments.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Counters {
+    pub bytes: u64,
+    pub packets: u64,
+    pub throttled: u64,
+    pub ecn_marked: u64,
+    /// By [`DropReason`], with room for more.
+    pub drops: [u64; 8],
+}
+
+/// The data of an [`UNSHAPED`] key.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+#[repr(C)]
+pub struct Subnet {
+    pub slot: Slot,
+    /// 4 or 6, so that `::/0` does not cover IPv4.
+    pub ip_version: u32,
+    /// IPv4 uses the first four bytes.
+    pub address: [u8; 16],
+}
+
+impl Subnet {
+    /// What a key's prefix length has on top of the subnet's.
+    pub const FIXED_BITS: u32 = 64;
+}
+
+/// The handle of Weir's root qdiscs, and the `htb` pacer's classes. A packet
+/// picks its class by its priority; the bare handle skips the queue.
+pub mod class {
+    pub const QDISC: u32 = 0x5745_0000;
+    pub const LIMIT: u32 = QDISC | 1;
+    pub const SPARSE: u32 = QDISC | 2;
+    pub const BULK: u32 = QDISC | 3;
+}

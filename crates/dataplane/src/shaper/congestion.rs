@@ -1,0 +1,83 @@
+//! Queue management. Bulk packets share one FIFO, where a flow's share of the
+//! rate is its share of the queue. Slowing the flows with more than the mean
+//! queued therefore both shortens the queue and makes it fair.
+
+use super::{Shape, State, flows::Flow, shape::TARGET};
+use crate::{
+    maps::DropReason,
+    time::{Instant, Span},
+};
+
+/// How long the delay must stay above the target before it counts as standing.
+const STANDING: Span = Span::from_millis(50);
+/// For this long after a signal, any delay above the target counts at once.
+const MEMORY: Span = Span::from_millis(200);
+/// The least time that a flow gets to answer one signal before the next.
+const MIN_HOLDOFF: Span = Span::from_millis(15);
+/// A flow that stays over its share for this many holdoffs is not listening.
+const UNRESPONSIVE_STRIKES: u32 = 5;
+
+/// Returns why a bulk packet is dropped, if it is. Its flow has `queued` bytes
+/// in a queue that delays by `delay`.
+#[inline(always)]
+pub(super) fn judge(
+    shape: &Shape,
+    state: &State,
+    flow: &Flow,
+    queued: u32,
+    delay: Span,
+    now: Instant,
+    mark: impl FnOnce() -> bool,
+) -> Option<DropReason> {
+    // The queue is part of the round trip.
+    let holdoff = delay.times(2).max(MIN_HOLDOFF);
+    if is_over_share(shape, flow, queued, holdoff, now) {
+        return Some(DropReason::FlowLimit);
+    }
+
+    let mean = state.mean_queued.get();
+    let is_heavy = u64::from(queued) >= mean - (mean >> 4);
+    state.mean_queued.set(mean - (mean >> 5) + (u64::from(queued) >> 5));
+    if delay <= TARGET {
+        state.above_since.set(Instant::NEVER);
+        return None;
+    }
+    if state.above_since.get() == Instant::NEVER {
+        state.above_since.set(now);
+    }
+    if !is_heavy || queued < shape.frame_bytes.wrapping_mul(2) || flow.since_signal(now) < holdoff {
+        return None;
+    }
+
+    // A mark loses nothing, so it waits neither for the delay to stand nor for
+    // the flow to be large enough to recover from a loss.
+    if mark() {
+        flow.signal(now);
+        return None;
+    }
+    let is_standing = !(now - state.above_since.get()).is_within(STANDING)
+        || (now - state.last_signal.get()).is_within(MEMORY);
+    if !is_standing || queued < shape.bytes_to_drop() {
+        return None;
+    }
+    flow.signal(now);
+    state.last_signal.set(now);
+    Some(DropReason::Congestion)
+}
+
+/// A burst may fill half of the queue. A flow that keeps it filled is cut back
+/// to the target, so that it neither delays nor starves the flows that listen.
+#[inline(always)]
+fn is_over_share(shape: &Shape, flow: &Flow, queued: u32, holdoff: Span, now: Instant) -> bool {
+    let since_signal = flow.since_signal(now);
+    let strikes = if since_signal > holdoff.times(4) { 0 } else { flow.strikes.get() };
+    let share =
+        if strikes >= UNRESPONSIVE_STRIKES { shape.unresponsive_bytes } else { shape.flow_bytes };
+    let is_over = queued > share;
+    let strike = is_over && since_signal >= holdoff.halved(1);
+    if strike {
+        flow.signal(now);
+    }
+    flow.strikes.set((strikes + u32::from(strike)).min(UNRESPONSIVE_STRIKES));
+    is_over
+}

@@ -1,0 +1,154 @@
+//! Estimates of what each flow has queued and has used lately.
+
+use crate::{
+    cell::Racy,
+    time::{Instant, Span},
+};
+
+/// With [`WAYS`], the most that keeps a table in one 16 KiB allocation.
+const SETS: usize = 56;
+const WAYS: usize = 8;
+
+/// One direction's flows, set-associative so that a request flow does not
+/// share its entry with one of a hundred bulk flows. All zeros is empty.
+#[repr(C)]
+pub struct Flows([Set; SETS]);
+
+#[cfg(not(target_arch = "bpf"))]
+impl Default for Flows {
+    fn default() -> Self {
+        Self(core::array::from_fn(|_| Set::default()))
+    }
+}
+
+#[cfg_attr(not(target_arch = "bpf"), derive(Default))]
+#[repr(C)]
+struct Set {
+    hashes: [Racy<u32>; WAYS],
+    flows: [Flow; WAYS],
+}
+
+#[cfg_attr(not(target_arch = "bpf"), derive(Default))]
+#[repr(C)]
+pub(super) struct Flow {
+    /// When `queued` and `usage` were last brought up to date.
+    seen: Racy<Instant>,
+    last_departure: Racy<Instant>,
+    queued: Racy<u32>,
+    /// Recent use, as the time that it takes to be forgotten, in [`coarse`]
+    /// units.
+    usage: Racy<u32>,
+    /// When the flow was last told to slow down, in [`coarse`] units.
+    signalled: Racy<u32>,
+    /// How many times running it has been over its share.
+    pub(super) strikes: Racy<u32>,
+}
+
+/// Time in units of 256 ns. Thirty-two bits of them last 18 minutes.
+const COARSE_BITS: u32 = 16;
+
+#[inline(always)]
+const fn coarse(ticks: u64) -> u64 {
+    ticks >> COARSE_BITS
+}
+
+impl Flows {
+    /// The entry for a flow. A new flow takes the entry whose packets left
+    /// longest ago, or shares one if all have packets queued.
+    #[inline(always)]
+    pub(super) fn find(&self, hash: u32, served: Instant) -> &Flow {
+        // A NIC's hash may have picked the queue by its low bits.
+        let mixed = u64::from(hash.wrapping_mul(0x9e37_79b1));
+        let set = &self.0[bounded((mixed * SETS as u64) >> 32, SETS)];
+        &set.flows[bounded(set.way(hash, served), WAYS)]
+    }
+}
+
+impl Set {
+    /// Not inlined, so that the verifier walks the caller once and not once for
+    /// each way.
+    #[inline(never)]
+    fn way(&self, hash: u32, served: Instant) -> u64 {
+        for way in 0..WAYS {
+            if self.hashes[way].get() == hash {
+                return way as u64;
+            }
+        }
+        // The idle time and the way in one number, so that `max` picks both.
+        let mut idlest = 0;
+        for (way, flow) in self.flows.iter().enumerate() {
+            let departure = flow.last_departure.get();
+            let idle = (served - departure).min(served - flow.seen.get());
+            idlest = idlest.max(idle.0 & !(WAYS as i64 - 1) | way as i64);
+        }
+        if idlest < WAYS as i64 {
+            return u64::from(hash) % WAYS as u64;
+        }
+        let way = bounded(idlest as u64 % WAYS as u64, WAYS);
+        self.hashes[way].set(hash);
+        self.flows[way].usage.set(0);
+        self.flows[way].strikes.set(0);
+        way as u64
+    }
+}
+
+/// Keeps a bounds check that the compiler could prove needless, since the
+/// verifier cannot.
+#[inline(always)]
+fn bounded(index: u64, len: usize) -> usize {
+    (core::hint::black_box(index) as usize).min(len - 1)
+}
+
+impl Flow {
+    /// Brings the estimates up to `served`, the departure time that the queue
+    /// has reached, and returns the bytes still queued. A flow's packets are
+    /// taken to be evenly spread up to its last.
+    #[inline(always)]
+    pub(super) fn drain(&self, served: Instant, horizon: Span) -> u32 {
+        let (seen, last) = (self.seen.get(), self.last_departure.get());
+        let queued = if (last - served).is_within(horizon.times(4)) && last != served {
+            let (left, whole) = (coarse((last - served).0 as u64), coarse((last - seen).0 as u64));
+            let share = (u64::from(self.queued.get()) * (left + 1)).div_ceil(whole.max(left) + 1);
+            share as u32
+        } else {
+            0
+        };
+        let elapsed = coarse((served - seen).0.max(0) as u64);
+        self.usage.set(u64::from(self.usage.get()).saturating_sub(elapsed) as u32);
+        self.queued.set(queued);
+        self.seen.set(served);
+        queued
+    }
+
+    /// Adds to the flow's recent use, which stops at `most`, and returns it.
+    #[inline(always)]
+    pub(super) fn use_for(&self, time: Span, most: Span) -> Span {
+        let usage = (u64::from(self.usage.get()) + coarse(time.0 as u64) + 1)
+            .min(coarse(most.0 as u64))
+            .min(u32::MAX.into());
+        self.usage.set(usage as u32);
+        Span((usage << COARSE_BITS) as i64)
+    }
+
+    #[inline(always)]
+    pub(super) fn enqueue(&self, bytes: u32, departure: Instant) {
+        self.queued.set(self.queued.get().wrapping_add(bytes));
+        self.last_departure.set(departure);
+    }
+
+    #[inline(always)]
+    pub(super) fn last_departure(&self) -> Instant {
+        self.last_departure.get()
+    }
+
+    #[inline(always)]
+    pub(super) fn since_signal(&self, now: Instant) -> Span {
+        let elapsed = (coarse(now.0) as u32).wrapping_sub(self.signalled.get());
+        Span(i64::from(elapsed) << COARSE_BITS)
+    }
+
+    #[inline(always)]
+    pub(super) fn signal(&self, now: Instant) {
+        self.signalled.set(coarse(now.0) as u32);
+    }
+}

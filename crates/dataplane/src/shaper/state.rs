@@ -1,0 +1,103 @@
+//! What one direction's shaper remembers between packets.
+
+use super::{Clock, Shape};
+use crate::{
+    cell::Racy,
+    time::{Instant, Span},
+};
+
+/// The most that a late pacer counts toward the queue's delay.
+const MAX_LAG: Span = Span::from_millis(100);
+/// Packets that must miss the host end before the pod gets a queue of its own.
+/// A few may be in flight while a limit is being set.
+const MISSES_FOR_A_QUEUE: u64 = 8;
+
+/// All zeros is a fresh state.
+#[cfg_attr(not(target_arch = "bpf"), derive(Debug, Default))]
+#[repr(C)]
+pub struct State {
+    pub(super) clock: Clock,
+    pub(super) lane: Clock,
+    /// When the delay last rose above the target, or never if it is below.
+    pub(super) above_since: Racy<Instant>,
+    pub(super) last_signal: Racy<Instant>,
+    /// The bytes that the average bulk packet's flow has queued.
+    pub(super) mean_queued: Racy<u64>,
+    /// The departure time of the last bulk packet that left the queue.
+    released: Racy<Instant>,
+    /// How late that packet was.
+    lag: Racy<Span>,
+    misses: Racy<u64>,
+    pub(super) backstop: Clock,
+    reserved: [u64; 7],
+}
+
+impl State {
+    /// A bulk packet that was due at `departure` has left the queue.
+    ///
+    /// `htb` loses whatever time its timer is late by, beyond the burst. The
+    /// clock does not, so without this the real queue would grow unseen.
+    #[inline(always)]
+    pub fn report_release(&self, departure: Instant, now: Instant) {
+        self.released.set(departure);
+        self.lag.set((now - departure).max(Span::ZERO).min(MAX_LAG));
+    }
+
+    #[inline(always)]
+    pub(super) fn has_released(&self, departure: Instant) -> bool {
+        // A packet's timestamp has lost the fraction of a nanosecond.
+        let released = self.released.get();
+        released != Instant::NEVER && (departure - released).nanos() == 0
+    }
+
+    #[inline(always)]
+    pub(super) fn lag(&self) -> Span {
+        self.lag.get()
+    }
+
+    /// Notes ingress that missed the host end, and says whether to wake the
+    /// agent for it.
+    #[inline(always)]
+    pub fn note_miss(&self) -> bool {
+        let misses = self.misses.get().wrapping_add(1);
+        self.misses.set(misses);
+        misses % 4096 == MISSES_FOR_A_QUEUE
+    }
+
+    /// Whether ingress comes by a path that misses the host end.
+    pub fn needs_pod_queue(&self) -> bool {
+        self.misses.get() >= MISSES_FOR_A_QUEUE
+    }
+
+    /// How long a bulk packet that arrives now would wait.
+    pub fn delay(&self, shape: &Shape, now: Instant) -> Span {
+        match self.clock.backlog(now, shape.stale) {
+            Span::ZERO => Span::ZERO,
+            backlog => backlog + self.lag(),
+        }
+    }
+}
+
+#[cfg(not(target_arch = "bpf"))]
+impl State {
+    /// The size of a state, in the words that the agent reads it as.
+    pub const WORDS: usize = size_of::<Self>() / size_of::<u64>();
+
+    /// A copy of the kernel's state.
+    pub fn from_words(words: [u64; Self::WORDS]) -> Self {
+        let clock = |index: usize| Clock(crate::cell::Word::new(words[index]));
+        let instant = |index: usize| Racy::new(Instant(words[index]));
+        Self {
+            clock: clock(0),
+            lane: clock(1),
+            above_since: instant(2),
+            last_signal: instant(3),
+            mean_queued: Racy::new(words[4]),
+            released: instant(5),
+            lag: Racy::new(Span(words[6] as i64)),
+            misses: Racy::new(words[7]),
+            backstop: clock(8),
+            reserved: [0; 7],
+        }
+    }
+}

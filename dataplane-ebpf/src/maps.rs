@@ -1,0 +1,79 @@
+//! The shaper's maps, which `weir_dataplane::maps` describes, and safe ways to
+//! read them.
+
+use aya_ebpf::{
+    bindings::BPF_F_NO_PREALLOC,
+    macros::map,
+    maps::{Array, HashMap, LpmTrie, PerCpuHashMap, ProgramArray, RingBuf, lpm_trie::Key},
+};
+use weir_dataplane::{
+    maps::{Attachment, Counters, Hook, MAX_ATTACHMENTS, MAX_SUBNETS, Owner, Slot, Subnet, Way},
+    shaper::{Flows, State},
+};
+
+#[map]
+static LAYOUT: Array<u32> = Array::pinned(1, 0);
+#[map]
+static BYPASS: Array<u32> = Array::pinned(1, 0);
+#[map]
+static HOOKS: ProgramArray = ProgramArray::pinned(Hook::CAPACITY, 0);
+#[map]
+static OWNERS: HashMap<Slot, Owner> = HashMap::pinned(MAX_ATTACHMENTS, BPF_F_NO_PREALLOC);
+#[map]
+static ATTACHMENTS: Array<Attachment> = Array::pinned(MAX_ATTACHMENTS, 0);
+#[map]
+static COUNTERS: PerCpuHashMap<Slot, [Counters; 2]> =
+    PerCpuHashMap::pinned(MAX_ATTACHMENTS, BPF_F_NO_PREALLOC);
+#[map]
+static SHAPERS: Array<State> = Array::pinned(2 * MAX_ATTACHMENTS, 0);
+#[map]
+static FLOWS: HashMap<u32, Flows> = HashMap::pinned(2 * MAX_ATTACHMENTS, BPF_F_NO_PREALLOC);
+#[map]
+static UNSHAPED: LpmTrie<Subnet, u8> = LpmTrie::pinned(MAX_SUBNETS, BPF_F_NO_PREALLOC);
+/// The smallest size that is a whole number of pages on every architecture.
+#[map]
+static WAKEUPS: RingBuf = RingBuf::pinned(64 << 10, 0);
+
+#[inline(always)]
+pub fn bypassed() -> bool {
+    BYPASS.get(0).is_some_and(|on| *on != 0)
+}
+
+#[inline(always)]
+pub fn attachment(slot: Slot) -> Option<&'static Attachment> {
+    ATTACHMENTS.get(slot.0)
+}
+
+#[inline(always)]
+pub fn state(slot: Slot, way: Way) -> Option<&'static State> {
+    SHAPERS.get(slot.shaper(way))
+}
+
+#[inline(always)]
+pub fn flows(slot: Slot, way: Way) -> Option<&'static Flows> {
+    // SAFETY: a removed entry stays valid memory while a program runs, and any
+    // bytes are a valid table.
+    unsafe { FLOWS.get(slot.shaper(way)) }
+}
+
+/// Changes this CPU's counters.
+#[inline(always)]
+pub fn count(slot: Slot, way: Way, change: impl FnOnce(&mut Counters)) {
+    if let Some(counters) = COUNTERS.get_ptr_mut(slot) {
+        // SAFETY: the value is this CPU's, TC programs run with bottom halves
+        // off, and the reference ends with the call.
+        change(unsafe { &mut (*counters)[way as usize] });
+    }
+}
+
+#[inline(always)]
+pub fn is_unshaped(peer: Subnet) -> bool {
+    UNSHAPED.get(&Key::new(Subnet::FIXED_BITS + 128, peer)).is_some()
+}
+
+/// A full ring loses nothing: the agent also finds the need when it next
+/// audits the attachment.
+#[inline(always)]
+pub fn wake_agent(slot: Slot) {
+    let _ = WAKEUPS.output::<Slot>(slot, 0);
+}

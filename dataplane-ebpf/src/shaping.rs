@@ -1,0 +1,263 @@
+//! The TC programs that shape and count. An attachment's stub calls each
+//! with its slot; see `weir_dataplane::maps::Hook` for where they run.
+
+use aya_ebpf::{macros::classifier, programs::TcContext};
+use aya_log_ebpf::debug;
+use weir_dataplane::{
+    maps::{Attachment, DropReason, Flags, Slot, Subnet, Way, class},
+    shaper::{Pacer, Packet, Release, Shape, Verdict},
+    time::{Instant, Span},
+    wire::{Network, Size},
+};
+
+use crate::{
+    maps,
+    skb::{self, DROP, NEXT, Skb},
+};
+
+/// In `tc_index`, which survives a veth: the host end has charged this packet.
+const CHARGED: u32 = 0x5745;
+/// In `tc_index`: the packet has been shaped in the pod, and is for its ifb.
+const FOR_IFB: u32 = 0x5746;
+/// Before 6.7, `fq` sends this priority without looking at the timestamp.
+const TC_PRIO_CONTROL: u32 = 7;
+
+#[classifier]
+pub fn weir_pod_out(ctx: TcContext) -> i32 {
+    let Some(pass) = Pass::new(&ctx, Way::Egress) else { return NEXT };
+    let has_host_end = pass.attachment.flags.has(Flags::HOST_IN);
+    if !pass.pace(has_host_end) {
+        return DROP;
+    }
+    if !has_host_end {
+        pass.count();
+    }
+    NEXT
+}
+
+#[classifier]
+pub fn weir_host_in(ctx: TcContext) -> i32 {
+    let Some(pass) = Pass::new(&ctx, Way::Egress) else { return NEXT };
+    // One pod must not vouch for a packet to another.
+    pass.skb.take_mark(CHARGED);
+    if pass.shape().is_limited()
+        && let Some(state) = maps::state(pass.slot, pass.way)
+    {
+        pass.report_release();
+        if pass.is_limited() && !pass.shape().backstop(state, pass.size.bytes, now()) {
+            pass.count_drop(DropReason::Backstop);
+            return DROP;
+        }
+    }
+    if pass.attachment.flags.has(Flags::HOST_IN) {
+        pass.count();
+    }
+    NEXT
+}
+
+#[classifier]
+pub fn weir_host_out(ctx: TcContext) -> i32 {
+    let Some(pass) = Pass::new(&ctx, Way::Ingress) else { return NEXT };
+    pass.skb.set_tc_index(CHARGED);
+    if pass.pace(true) { NEXT } else { DROP }
+}
+
+#[classifier]
+pub fn weir_pod_in(ctx: TcContext) -> i32 {
+    let Some(pass) = Pass::new(&ctx, Way::Ingress) else { return NEXT };
+    let verdict = if pass.skb.take_mark(CHARGED) && pass.attachment.flags.has(Flags::HOST_OUT) {
+        pass.report_release();
+        NEXT
+    } else if pass.is_limited() {
+        pass.shape_in_pod()
+    } else {
+        NEXT
+    };
+    // What returns from the ifb skips this hook, so it is counted on the way in.
+    if verdict != DROP {
+        pass.count();
+    }
+    verdict
+}
+
+#[classifier]
+pub fn weir_pod_queue(ctx: TcContext) -> i32 {
+    let skb = Skb::new(&ctx);
+    match maps::attachment(skb.take_slot()) {
+        Some(attachment) if skb.take_mark(FOR_IFB) && attachment.ifb != 0 => {
+            skb::redirect(attachment.ifb)
+        }
+        _ => NEXT,
+    }
+}
+
+#[inline(always)]
+fn now() -> Instant {
+    Instant::from_nanos(skb::monotonic_nanos())
+}
+
+/// One packet's pass through one hook.
+struct Pass {
+    skb: Skb,
+    attachment: &'static Attachment,
+    slot: Slot,
+    way: Way,
+    size: Size,
+}
+
+impl Pass {
+    #[inline(always)]
+    fn new(ctx: &TcContext, way: Way) -> Option<Self> {
+        let skb = Skb::new(ctx);
+        let slot = skb.take_slot();
+        Some(Self { skb, attachment: maps::attachment(slot)?, slot, way, size: skb.size() })
+    }
+
+    #[inline(always)]
+    fn shape(&self) -> &'static Shape {
+        &self.attachment.shapes[self.way as usize]
+    }
+
+    #[inline(always)]
+    fn is_limited(&self) -> bool {
+        self.shape().is_limited()
+            && !maps::bypassed()
+            && !(self.attachment.flags.has(Flags::UNSHAPED)
+                && self.peer().is_some_and(maps::is_unshaped))
+    }
+
+    #[inline(always)]
+    fn peer(&self) -> Option<Subnet> {
+        let is_destination = u32::from(self.way == Way::Egress);
+        let (ip_version, address) = match self.skb.network() {
+            Network::Ipv4 => {
+                let [a, b, c, d] = self.skb.network_bytes(12 + 4 * is_destination)?;
+                (4, [a, b, c, d, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0])
+            }
+            Network::Ipv6 => (6, self.skb.network_bytes(8 + 16 * is_destination)?),
+            Network::Other => return None,
+        };
+        Some(Subnet { slot: self.slot, ip_version, address })
+    }
+
+    /// Readies a packet for the pacer behind this hook. False means drop it.
+    #[inline(always)]
+    fn pace(&self, is_reported: bool) -> bool {
+        if self.shape().pacer == Pacer::NONE {
+            return true;
+        }
+        if !self.is_limited() {
+            self.send_now(class::QDISC);
+            return true;
+        }
+        self.queue(is_reported)
+    }
+
+    /// Asks the shaper, and passes its verdict on to the pacer.
+    #[inline(always)]
+    fn queue(&self, is_reported: bool) -> bool {
+        let (Some(state), Some(flows)) =
+            (maps::state(self.slot, self.way), maps::flows(self.slot, self.way))
+        else {
+            return true;
+        };
+        let release = match self.shape().pacer {
+            Pacer::FQ => Release::OnTime,
+            _ if is_reported => Release::Reported,
+            _ => Release::Estimated,
+        };
+        let packet = Packet { bytes: self.size.bytes, flow_hash: self.skb.flow_hash() };
+        let segments = u64::from(self.size.segments);
+        let mark = || {
+            let marked = self.skb.mark_congestion();
+            if marked {
+                maps::count(self.slot, self.way, |counters| counters.ecn_marked += segments);
+            }
+            marked
+        };
+        let nanos = skb::monotonic_nanos();
+        match self.shape().decide(state, flows, packet, release, Instant::from_nanos(nanos), mark) {
+            Verdict::Sparse => self.send_now(class::SPARSE),
+            Verdict::Bulk(wait) => {
+                self.skb.set_departure(nanos + wait.nanos());
+                self.set_class(class::BULK);
+                if wait > Span::ZERO {
+                    maps::count(self.slot, self.way, |counters| counters.throttled += segments);
+                }
+            }
+            Verdict::Drop(reason) => {
+                self.count_drop(reason);
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Holds ingress that missed the host end to the limit: in the pod's ifb,
+    /// or by policing until the agent has made one.
+    #[inline(always)]
+    fn shape_in_pod(&self) -> i32 {
+        if self.attachment.ifb != 0 {
+            self.skb.set_tc_index(FOR_IFB);
+            return if self.queue(false) { NEXT } else { DROP };
+        }
+        let Some(state) = maps::state(self.slot, self.way) else { return NEXT };
+        if state.note_miss() {
+            maps::wake_agent(self.slot);
+        }
+        if self.shape().police(state, self.size.bytes, now()) {
+            return NEXT;
+        }
+        self.count_drop(DropReason::Policed);
+        DROP
+    }
+
+    #[inline(always)]
+    fn send_now(&self, class: u32) {
+        self.skb.clear_departure();
+        self.set_class(class);
+    }
+
+    #[inline(always)]
+    fn set_class(&self, class: u32) {
+        if self.shape().pacer == Pacer::HTB {
+            self.skb.set_priority(class);
+        } else if self.skb.priority() & 0xf == TC_PRIO_CONTROL {
+            self.skb.set_priority(self.skb.priority() - 1);
+        }
+    }
+
+    /// Tells the shaper that a bulk packet has come through `htb`.
+    #[inline(always)]
+    fn report_release(&self) {
+        if self.shape().pacer == Pacer::HTB
+            && let Some(departure) = self.skb.departure()
+            && let Some(state) = maps::state(self.slot, self.way)
+        {
+            state.report_release(Instant::from_nanos(departure), now());
+        }
+    }
+
+    #[inline(always)]
+    fn count(&self) {
+        maps::count(self.slot, self.way, |counters| {
+            counters.bytes += u64::from(self.size.bytes);
+            counters.packets += u64::from(self.size.segments);
+        });
+    }
+
+    #[inline(always)]
+    fn count_drop(&self, reason: DropReason) {
+        maps::count(self.slot, self.way, |counters| {
+            counters.drops[reason as usize] += u64::from(self.size.segments);
+        });
+        log_drop(self.slot.0, self.way as u8, reason as u8, self.size.bytes);
+    }
+}
+
+/// The level is a constant by the time that the verifier sees this, so it
+/// removes the body unless debug output is on.
+#[inline(never)]
+fn log_drop(slot: u32, way: u8, reason: u8, bytes: u32) {
+    debug!((), "drop: slot {} way {} reason {} bytes {}", slot, way, reason, bytes);
+}

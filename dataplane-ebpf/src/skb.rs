@@ -1,0 +1,181 @@
+//! The packet that a TC program is given. Headers are read by value, so no
+//! pointer into the packet exists.
+
+use core::mem::MaybeUninit;
+
+use aya_ebpf::{
+    bindings::{__sk_buff, bpf_hdr_start_off::BPF_HDR_START_NET},
+    helpers::generated as helper,
+    programs::TcContext,
+};
+use weir_dataplane::{
+    maps::Slot,
+    wire::{Network, Size},
+};
+
+/// Go on to the next program: `TCX_NEXT`, and `TC_ACT_UNSPEC` under clsact.
+pub const NEXT: i32 = -1;
+pub const DROP: i32 = 2;
+
+/// `BPF_SKB_CLOCK_MONOTONIC`.
+const MONOTONIC: u8 = 1;
+
+#[derive(Clone, Copy)]
+pub struct Skb(*mut __sk_buff);
+
+/// Accessors for fields of the context. Volatile access keeps the compiler from
+/// merging or narrowing them into ones that the verifier refuses.
+macro_rules! fields {
+    ($($field:ident: $type:ty $(, $setter:ident)?;)+) => {$(
+        #[inline(always)]
+        pub fn $field(self) -> $type {
+            // SAFETY: the context is valid while the program runs.
+            unsafe { (&raw const (*self.0).$field).read_volatile() }
+        }
+        $(
+            #[inline(always)]
+            pub fn $setter(self, value: $type) {
+                // SAFETY: as for reading, and TC programs may write this field.
+                unsafe { (&raw mut (*self.0).$field).write_volatile(value) }
+            }
+        )?
+    )+};
+}
+
+impl Skb {
+    #[inline(always)]
+    pub fn new(ctx: &TcContext) -> Self {
+        Self(ctx.skb.skb)
+    }
+
+    fields! {
+        len: u32;
+        wire_len: u32;
+        gso_size: u32;
+        protocol: u32;
+        tstamp_type: u8;
+        priority: u32, set_priority;
+        tc_index: u32, set_tc_index;
+        tstamp: u64, set_tstamp;
+    }
+
+    /// The slot that the attachment's stub left, wiped for the next program.
+    #[inline(always)]
+    pub fn take_slot(self) -> Slot {
+        // SAFETY: the context is valid, and TC programs may write `cb`.
+        unsafe {
+            let word = &raw mut (*self.0).cb[Slot::CB_INDEX];
+            let slot = Slot(word.read_volatile());
+            word.write_volatile(0);
+            slot
+        }
+    }
+
+    /// Whether `tc_index` holds `mark`, which is then wiped.
+    #[inline(always)]
+    pub fn take_mark(self, mark: u32) -> bool {
+        let is_marked = self.tc_index() == mark;
+        if is_marked {
+            self.set_tc_index(0);
+        }
+        is_marked
+    }
+
+    #[inline(always)]
+    pub fn network(self) -> Network {
+        Network::of(u16::from_be(self.protocol() as u16))
+    }
+
+    /// Bytes at an offset from the network header, or `None` past the end of
+    /// the packet's linear part.
+    #[inline(always)]
+    pub fn network_bytes<const N: usize>(self, offset: u32) -> Option<[u8; N]> {
+        let mut bytes = MaybeUninit::<[u8; N]>::uninit();
+        // SAFETY: the helper fills all N bytes, with zeros if it fails.
+        unsafe {
+            let (to, len) = (bytes.as_mut_ptr().cast(), N as u32);
+            let status = helper::bpf_skb_load_bytes_relative(
+                self.0.cast(),
+                offset,
+                to,
+                len,
+                BPF_HDR_START_NET,
+            );
+            (status == 0).then(|| bytes.assume_init())
+        }
+    }
+
+    /// The kernel's own figure knows a tunnel's inner headers, but before 6.19
+    /// it leaves out every repeated header at ingress.
+    #[inline(always)]
+    pub fn size(self) -> Size {
+        let len = self.len();
+        if self.gso_size() == 0 {
+            return Size { bytes: len, segments: 1 };
+        }
+        let packed = self.gso_packed();
+        Size { bytes: (packed as u32).max(self.wire_len()), segments: (packed >> 32) as u32 }
+    }
+
+    /// Out of line, so that the header walk does not multiply the verifier's
+    /// paths through the caller. BPF functions return one register.
+    #[inline(never)]
+    fn gso_packed(self) -> u64 {
+        let byte = |offset| self.network_bytes::<1>(offset).map(|[byte]| byte);
+        let size = Size::of(self.len(), self.gso_size(), self.network(), byte);
+        core::hint::black_box(u64::from(size.segments) << 32 | u64::from(size.bytes))
+    }
+
+    /// The socket's hash, the NIC's, or else one of addresses and ports. All
+    /// fragments of a datagram hash alike.
+    #[inline(always)]
+    pub fn flow_hash(self) -> u32 {
+        // SAFETY: the context is valid.
+        unsafe { helper::bpf_get_hash_recalc(self.0) }
+    }
+
+    /// Sets ECN's congestion mark, if the sender understands it.
+    #[inline(always)]
+    pub fn mark_congestion(self) -> bool {
+        // SAFETY: the context is valid.
+        unsafe { helper::bpf_skb_ecn_set_ce(self.0) == 1 }
+    }
+
+    /// Sets the departure time, on the monotonic clock. Only on an IP packet
+    /// does it survive a redirect or a veth.
+    #[inline(always)]
+    pub fn set_departure(self, nanos: u64) {
+        // SAFETY: the context is valid.
+        if unsafe { helper::bpf_skb_set_tstamp(self.0, nanos, MONOTONIC.into()) } != 0 {
+            self.set_tstamp(nanos);
+        }
+    }
+
+    #[inline(always)]
+    pub fn departure(self) -> Option<u64> {
+        Some(self.tstamp()).filter(|nanos| *nanos != 0 && self.tstamp_type() == MONOTONIC)
+    }
+
+    /// Leaves no timestamp for the pacer to wait for.
+    #[inline(always)]
+    pub fn clear_departure(self) {
+        if self.tstamp() != 0 {
+            // SAFETY: the context is valid.
+            unsafe { helper::bpf_skb_set_tstamp(self.0, 0, 0) };
+            self.set_tstamp(0);
+        }
+    }
+}
+
+/// The verdict that sends the packet out of another interface.
+#[inline(always)]
+pub fn redirect(ifindex: u32) -> i32 {
+    // SAFETY: the helper only notes the index.
+    unsafe { helper::bpf_redirect(ifindex, 0) as i32 }
+}
+
+#[inline(always)]
+pub fn monotonic_nanos() -> u64 {
+    // SAFETY: the helper has no conditions.
+    unsafe { helper::bpf_ktime_get_ns() }
+}
