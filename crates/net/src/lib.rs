@@ -2,6 +2,7 @@
 //! Everything here is synchronous, and nothing runs `ip` or `tc`.
 
 pub mod address;
+pub mod ends;
 mod error;
 pub mod ipam;
 pub mod link;
@@ -9,6 +10,7 @@ pub mod netlink;
 pub mod netns;
 pub mod route;
 mod sysctl;
+pub mod tc;
 pub mod teardown;
 pub mod veth;
 pub mod wiring;

@@ -1,0 +1,147 @@
+//! BPF filters under `clsact`, for kernels without tcx.
+
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use nix::errno::Errno;
+use rtnetlink::{
+    packet_core::{NLM_F_CREATE, NLM_F_EXCL},
+    packet_route::{RouteNetlinkMessage, tc::TcMessage},
+};
+
+use super::{HEADER_LEN, message, nested, qdisc};
+use crate::{
+    Result,
+    link::IfIndex,
+    netlink::{self, Body, Netlink},
+};
+
+/// What the name of each of Weir's filters starts with.
+pub const NAME_PREFIX: &str = "weir_";
+
+const TCA_BPF_FD: u16 = 6;
+const TCA_BPF_NAME: u16 = 7;
+const TCA_BPF_FLAGS: u16 = 8;
+const TCA_BPF_FLAG_ACT_DIRECT: u32 = 1;
+
+/// Which of a link's two hooks.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Side {
+    Ingress,
+    Egress,
+}
+
+impl Side {
+    const fn parent(self) -> u32 {
+        match self {
+            Self::Ingress => 0xffff_fff2,
+            Self::Egress => 0xffff_fff3,
+        }
+    }
+}
+
+/// A filter of any kind.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Filter {
+    pub priority: u16,
+    pub handle: u32,
+    /// Only BPF filters have one.
+    pub name: Option<String>,
+}
+
+impl Filter {
+    pub fn is_ours(&self) -> bool {
+        self.name.as_ref().is_some_and(|name| name.starts_with(NAME_PREFIX))
+    }
+
+    fn parse(body: &Body) -> Self {
+        let attribute = |wanted| body.attributes(HEADER_LEN).find(|(kind, _)| *kind == wanted);
+        let is_bpf =
+            attribute(libc::TCA_KIND).is_some_and(|(_, kind)| netlink::text(kind) == "bpf");
+        let name = (attribute(libc::TCA_OPTIONS).filter(|_| is_bpf))
+            .and_then(|(_, options)| {
+                netlink::attributes(options).find(|(kind, _)| *kind == TCA_BPF_NAME)
+            })
+            .map(|(_, name)| netlink::text(name));
+        Self { priority: (body.field(16) >> 16) as u16, handle: body.field(8), name }
+    }
+}
+
+fn bpf_message(
+    link: IfIndex,
+    side: Side,
+    priority: u16,
+    handle: u32,
+    options: Vec<u8>,
+) -> TcMessage {
+    let mut message = message(link, side.parent(), handle, Some(("bpf", options)));
+    message.header.info = u32::from(priority) << 16 | u32::from((libc::ETH_P_ALL as u16).to_be());
+    message
+}
+
+impl Netlink {
+    /// Gives the link a `clsact` qdisc unless it has that or `ingress`, and
+    /// says whether filters can go on `side`. An `ingress` qdisc would take an
+    /// egress filter, and run it at ingress.
+    pub fn ensure_clsact(&self, link: IfIndex, side: Side) -> Result<bool> {
+        match self.qdisc(link, qdisc::INGRESS)? {
+            Some(existing) => Ok(side == Side::Ingress || existing.kind == "clsact"),
+            None => self
+                .set_qdisc(link, qdisc::INGRESS, 0xffff_0000, "clsact", Vec::new())
+                .map(|()| true),
+        }
+    }
+
+    pub fn remove_unused_clsact(&self, link: IfIndex) -> Result<()> {
+        let is_unused =
+            self.qdisc(link, qdisc::INGRESS)?.is_some_and(|qdisc| qdisc.kind == "clsact")
+                && self.filters(link, Side::Ingress)?.is_empty()
+                && self.filters(link, Side::Egress)?.is_empty();
+        if is_unused { self.delete_qdisc(link, qdisc::INGRESS) } else { Ok(()) }
+    }
+
+    /// The filters of the default chain, in the order in which they run.
+    pub fn filters(&self, link: IfIndex, side: Side) -> Result<Vec<Filter>> {
+        const TCA_CHAIN: u16 = 11;
+        let query = RouteNetlinkMessage::GetTrafficFilter(message(link, side.parent(), 0, None));
+        let bodies = self.dump(format_args!("list the filters of link {link}"), query)?;
+        Ok((bodies.iter())
+            .filter(|body| {
+                body.attributes(HEADER_LEN)
+                    .all(|(kind, value)| kind != TCA_CHAIN || value == [0; 4])
+            })
+            .map(Filter::parse)
+            // Handle 0 only announces a priority.
+            .filter(|filter| filter.handle != 0)
+            .collect())
+    }
+
+    /// Adds a direct-action filter, ahead of others of its priority. Fails with
+    /// `EINVAL` if filters of another kind or protocol have the priority.
+    pub fn add_filter(
+        &self,
+        link: IfIndex,
+        side: Side,
+        filter: &Filter,
+        program: BorrowedFd<'_>,
+    ) -> Result<()> {
+        let name = format!("{}\0", filter.name.as_deref().unwrap_or_default());
+        let options = nested(&[
+            (TCA_BPF_FD, &program.as_raw_fd().to_ne_bytes()),
+            (TCA_BPF_NAME, name.as_bytes()),
+            (TCA_BPF_FLAGS, &TCA_BPF_FLAG_ACT_DIRECT.to_ne_bytes()),
+        ]);
+        let message = bpf_message(link, side, filter.priority, filter.handle, options);
+        let flags = NLM_F_CREATE | NLM_F_EXCL;
+        self.request("add a BPF filter", RouteNetlinkMessage::NewTrafficFilter(message), flags)
+            .map(drop)
+    }
+
+    pub fn delete_filter(&self, link: IfIndex, side: Side, filter: &Filter) -> Result<()> {
+        let message = bpf_message(link, side, filter.priority, filter.handle, Vec::new());
+        match self.request("delete a BPF filter", RouteNetlinkMessage::DelTrafficFilter(message), 0)
+        {
+            Err(error) if error.is(Errno::ENOENT) || error.is(Errno::ENODEV) => Ok(()),
+            other => other.map(drop),
+        }
+    }
+}
