@@ -1,0 +1,32 @@
+//! Programs that Debian lacks, from conda-forge.
+
+use std::{path::PathBuf, process::Command};
+
+use anyhow::{Context, Result};
+
+use super::{apt, cache};
+use crate::shell::{Run, step, which};
+
+/// The prefix of the environment `name`, with the packages that `args` lists.
+pub fn environment(name: &str, args: &[&str]) -> Result<PathBuf> {
+    cache::entry(&format!("conda/{name}"), &args.join(" "), |prefix| {
+        let client = client()?;
+        step(format_args!("Installing {name} from conda-forge"));
+        Command::new(client)
+            .args(["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge"])
+            .arg("--prefix")
+            .arg(prefix)
+            .args(args)
+            .text()
+            .map(drop)
+    })
+}
+
+fn client() -> Result<PathBuf> {
+    let find = || ["micromamba", "mamba", "conda"].into_iter().find_map(which);
+    // Only some releases package it.
+    find().or_else(|| apt::install(&["micromamba"]).ok().and_then(|()| find())).context(
+        "micromamba, mamba or conda is needed, and this distribution packages none of them. \
+         micromamba is one file to put on PATH: see \"Micromamba Installation\" in the Mamba manual",
+    )
+}
