@@ -6,6 +6,7 @@ use std::{
 };
 
 use weir_api::{
+    json,
     protocol::{Refusal, RefusalKind},
     store::StoreError,
     text::Printable,
@@ -69,6 +70,12 @@ impl Error {
 pub fn warn(problem: impl fmt::Display) {
     // A closed stderr must not stop a teardown.
     let _ = writeln!(io::stderr(), "weir: {}", Printable(&problem.to_string()));
+}
+
+impl From<json::Error> for Error {
+    fn from(error: json::Error) -> Self {
+        Code::CONFIG.because(error)
+    }
 }
 
 impl From<NetError> for Error {

@@ -4,6 +4,7 @@ use std::{net::IpAddr, path::Path};
 
 use ipnet::IpNet;
 use serde_json::{Map, Value as Json, json};
+use weir_api::json::{Object, Result, Value};
 use weir_net::{
     link::Link,
     route::Route,
@@ -11,8 +12,7 @@ use weir_net::{
 };
 
 use crate::{
-    config::json::{Object, Value},
-    error::{Code, Result},
+    error::{self, Code},
     version::Version,
 };
 
@@ -89,7 +89,7 @@ pub struct Outcome<'a> {
 }
 
 impl Outcome<'_> {
-    pub fn render(&self, version: Version) -> Result<String> {
+    pub fn render(&self, version: Version) -> error::Result<String> {
         let mut result =
             if version < Version::V0_3_0 { self.by_family(version)? } else { self.lists(version) };
         result["cniVersion"] = version.as_str().into();
@@ -121,7 +121,7 @@ impl Outcome<'_> {
     }
 
     /// Before 0.3.0 a result has one address of each family, and no interfaces.
-    fn by_family(&self, version: Version) -> Result<Json> {
+    fn by_family(&self, version: Version) -> error::Result<Json> {
         let Addressing { ips, routes } = &self.allocation.addressing;
         if ips.is_empty() {
             return Err(Code::VERSION.because(format_args!(

@@ -98,6 +98,7 @@ impl Add<'_> {
             kind,
             limits: self.call.config.limits.for_record(self.key.is_primary()),
             parent: None,
+            children: Vec::new(),
         })
     }
 

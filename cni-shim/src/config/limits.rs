@@ -3,12 +3,10 @@
 use ipnet::IpNet;
 use weir_api::{
     annotations::{self, Annotations},
+    json::{Object, Result, Value},
     rate::{Bandwidth, Burst, Direction, Limit, PerDirection, Rate},
     record::{MAX_UNSHAPED_SUBNETS, RecordLimits},
 };
-
-use super::json::{Object, Value};
-use crate::error::Result;
 
 const RATE: PerDirection<&str> = PerDirection { ingress: "ingressRate", egress: "egressRate" };
 const BURST: PerDirection<&str> = PerDirection { ingress: "ingressBurst", egress: "egressBurst" };

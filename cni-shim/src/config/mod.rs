@@ -1,23 +1,20 @@
 //! The network config on standard input. Parsing touches nothing, so a bad
 //! config changes nothing.
 
-pub mod json;
 pub mod limits;
 
 use std::{io::Read, path::PathBuf};
 
 use weir_api::{
+    json::{self, Object, Value},
     names::{Mac, NetworkName},
     paths::{DEFAULT_RUN_DIR, RunDir},
     text::without_bom,
 };
 
-use self::{
-    json::{Object, Value},
-    limits::Limits,
-};
+use self::limits::Limits;
 use crate::{
-    error::{Code, Error, Result},
+    error::{Code, Result},
     version::Version,
 };
 
@@ -94,7 +91,8 @@ impl Config {
 
 impl<'a> Document<'a> {
     pub fn parse(text: &'a str) -> Result<Self> {
-        let root = Object::parse(text).map_err(|error| error.about("cannot decode the config"))?;
+        let root = Object::parse(text)
+            .map_err(|error| Code::DECODE.because(error).about("cannot decode the config"))?;
         Ok(Self { text, root })
     }
 
@@ -119,7 +117,7 @@ impl<'a> Document<'a> {
 
     pub fn version(&self) -> Result<Version> {
         let version = self.root.read("cniVersion", Value::parse);
-        Ok(version.map_err(|error| Error { code: Code::VERSION, ..error })?.unwrap_or_default())
+        Ok(version.map_err(|error| Code::VERSION.because(error))?.unwrap_or_default())
     }
 
     fn own_type(&self) -> String {
@@ -164,7 +162,7 @@ impl<'a> Document<'a> {
         // Weir would delegate to itself without end.
         let ourselves = ["weir", "bond", "bandwidth", &self.own_type()].contains(&plugin.as_str());
         if ourselves || plugin.contains(['/', '\0']) {
-            return Err(value.is_not("the file name of an IPAM plugin, such as host-local"));
+            return Err(value.is_not("the file name of an IPAM plugin, such as host-local").into());
         }
         let timeout_seconds = self.ipam_timeout().unwrap_or(DEFAULT_IPAM_TIMEOUT_SECONDS);
         Ok(Some(IpamConfig { plugin, timeout_seconds }))
@@ -189,13 +187,13 @@ impl<'a> Document<'a> {
     }
 
     /// Zero means the default.
-    fn mtu(&self) -> Result<Option<u32>> {
+    fn mtu(&self) -> json::Result<Option<u32>> {
         let value = self.root.get("mtu").filter(|value| value.whole() != Some(0));
         value.map(|value| value.number(68..=65535)).transpose()
     }
 
     /// The `mac` capability.
-    fn mac(&self) -> Result<Option<Mac>> {
+    fn mac(&self) -> json::Result<Option<Mac>> {
         let value = self.root.object("runtimeConfig")?.get("mac");
         let unicast = |value: Value<'_>| match value.parse()? {
             Mac(octets) if octets[0] & 1 == 0 && octets != [0; 6] => Ok(Mac(octets)),

@@ -1,13 +1,16 @@
 //! CHECK: is the attachment still what ADD made?
 
-use weir_api::record::{Kind, Phase, Record};
+use weir_api::{
+    json::Value,
+    record::{Kind, Phase, Record},
+};
 use weir_net::{link::Link, netlink::Netlink};
 
 use super::Call;
 use crate::{
     agent::{Agent, Need},
     attach::Sandbox,
-    config::{Role, json::Value},
+    config::Role,
     error::{Code, Result},
     ipam,
     result::MAX_ADDRESSES,

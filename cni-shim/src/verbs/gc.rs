@@ -2,12 +2,11 @@
 
 use std::collections::HashSet;
 
-use weir_api::record::Kind;
+use weir_api::{json::Value, record::Kind};
 
 use super::Call;
 use crate::{
     agent::Agent,
-    config::json::Value,
     detach::{Hints, detach},
     env::Key,
     error::{Result, warn},

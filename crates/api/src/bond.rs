@@ -3,6 +3,7 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::names::{IfName, Mac, UplinkName};
@@ -122,9 +123,22 @@ pub enum BondRecord {
         vlan: Option<VlanId>,
         /// The only source address that the pod may use.
         mac: Mac,
+        /// The pod's table for this interface's policy routes.
+        #[serde(default)]
+        route_table: Option<u32>,
     },
     /// By the kernel's bonding driver.
     Kernel { members: Vec<Member> },
+}
+
+impl BondRecord {
+    /// The links that this attachment has to itself.
+    pub fn members(&self) -> &[Member] {
+        match self {
+            Self::Links { members, .. } | Self::Kernel { members } => members,
+            Self::Uplink { .. } => &[],
+        }
+    }
 }
 
 /// A member link as it was before ADD, which is how DEL gives it back.
@@ -136,6 +150,13 @@ pub struct Member {
     pub mac: Option<Mac>,
     pub mtu: u32,
     pub origin: MemberOrigin,
+    pub up: bool,
+    pub arp: bool,
+    pub ipv6: bool,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub alias: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub addresses: Vec<IpNet>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,9 +3,13 @@
 
 pub mod annotations;
 pub mod bond;
+pub mod bond_keys;
 pub mod client;
+pub mod interfaces;
+pub mod json;
 pub mod lease;
 pub mod names;
+pub mod networks;
 pub mod node_config;
 pub mod paths;
 pub mod protocol;

@@ -5,8 +5,11 @@ use std::{collections::BTreeMap, fmt, str::FromStr};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+pub use crate::networks::{NetworkConfig, UplinkConfig};
 use crate::{
+    bond::VlanId,
     names::{NetworkName, UplinkName},
+    networks,
     rate::{PerDirection, Rate},
     record::MAX_UNSHAPED_SUBNETS,
     text::Quoted,
@@ -23,8 +26,10 @@ pub struct NodeConfig {
     pub standard_annotations: bool,
     pub limits: NodeLimits,
     pub unshaped_subnets: Vec<IpNet>,
-    pub uplinks: BTreeMap<UplinkName, serde_json::Value>,
-    pub networks: BTreeMap<NetworkName, serde_json::Value>,
+    #[serde(deserialize_with = "networks::read_uplinks")]
+    pub uplinks: BTreeMap<UplinkName, UplinkConfig>,
+    #[serde(deserialize_with = "networks::read_networks")]
+    pub networks: BTreeMap<NetworkName, NetworkConfig>,
 }
 
 impl Default for NodeConfig {
@@ -56,7 +61,35 @@ impl NodeConfig {
                 "unshapedSubnets: {subnets} subnets; the most is {MAX_UNSHAPED_SUBNETS}"
             ));
         }
-        Ok(())
+        self.networks.iter().try_for_each(|(name, network)| {
+            let uplink = self.uplink(&network.uplink);
+            (uplink.and_then(|uplink| uplink.allows_vlan(&network.uplink, network.vlan)))
+                .map_err(|problem| format!("networks.{name}: {problem}"))
+        })
+    }
+
+    pub fn uplink(&self, name: &UplinkName) -> Result<&UplinkConfig, String> {
+        self.uplinks.get(name).ok_or_else(|| {
+            let known = networks::listed(self.uplinks.keys());
+            format!("uplink: \"{name}\" is not in this node's config, which has {known}")
+        })
+    }
+
+    /// The uplink, if pods of `namespace` may use it on `vlan`.
+    pub fn uplink_for(
+        &self,
+        name: &UplinkName,
+        namespace: &str,
+        vlan: Option<VlanId>,
+    ) -> Result<&UplinkConfig, String> {
+        let uplink = self.uplink(name)?;
+        if !uplink.namespaces.allow(namespace) {
+            return Err(format!(
+                "uplink: the namespace {} may not use \"{name}\"; see uplinks.{name}.namespaces",
+                Quoted(namespace)
+            ));
+        }
+        uplink.allows_vlan(name, vlan).map(|()| uplink)
     }
 
     /// The exempt peers, from both places where the key is accepted.

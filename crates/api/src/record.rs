@@ -38,6 +38,9 @@ pub struct Record {
     /// For an interface from `weir/interfaces`: the one whose ADD made it.
     #[serde(default)]
     pub parent: Option<AttachmentId>,
+    /// The interfaces from `weir/interfaces` that this one's DEL removes.
+    #[serde(default)]
+    pub children: Vec<IfName>,
 }
 
 impl Versioned for Record {
@@ -127,11 +130,4 @@ pub struct RecordLimits {
     /// pod's annotations reach a secondary interface.
     pub capability: bool,
     pub unshaped_subnets: Vec<IpNet>,
-}
-
-/// A policy rule in the pod: traffic from `source` is routed by `table`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct SourceRule {
-    pub source: std::net::IpAddr,
-    pub table: u32,
 }

@@ -7,12 +7,11 @@ use nix::errno::Errno;
 use rtnetlink::{
     packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_EXCL},
     packet_route::{
-        RouteNetlinkMessage,
+        AddressFamily, RouteNetlinkMessage,
         route::{RouteAttribute, RouteMessage, RouteMetric, RouteProtocol, RouteScope, RouteType},
         rule::{RuleAction, RuleAttribute, RuleMessage},
     },
 };
-use weir_api::record::SourceRule;
 
 use crate::{Result, address::family, link::Link, netlink::Netlink};
 
@@ -64,16 +63,11 @@ impl Route {
     }
 }
 
-fn rule_message(rule: SourceRule) -> RuleMessage {
+fn rule_message(family: AddressFamily, table: u32) -> RuleMessage {
     let mut message = RuleMessage::default();
-    message.header.family = family(rule.source);
-    message.header.src_len = IpNet::from(rule.source).prefix_len();
+    message.header.family = family;
     message.header.action = RuleAction::ToTable;
-    message.attributes = vec![
-        RuleAttribute::Source(rule.source),
-        RuleAttribute::Table(rule.table),
-        RuleAttribute::Priority(RULE_PRIORITY),
-    ];
+    message.attributes = vec![RuleAttribute::Table(table), RuleAttribute::Priority(RULE_PRIORITY)];
     message
 }
 
@@ -95,16 +89,28 @@ impl Netlink {
         unless(Errno::EEXIST, self.request(action, message, NLM_F_CREATE | NLM_F_APPEND))
     }
 
-    pub fn add_rule(&self, rule: SourceRule) -> Result<()> {
-        let action = format_args!("add the rule from {} to table {}", rule.source, rule.table);
-        let message = RouteNetlinkMessage::NewRule(rule_message(rule));
+    /// Has `table` route the traffic from `source`.
+    pub fn add_rule(&self, source: IpAddr, table: u32) -> Result<()> {
+        let mut message = rule_message(family(source), table);
+        message.header.src_len = IpNet::from(source).prefix_len();
+        message.attributes.push(RuleAttribute::Source(source));
+        let action = format_args!("add the rule from {source} to table {table}");
+        let message = RouteNetlinkMessage::NewRule(message);
         unless(Errno::EEXIST, self.request(action, message, NLM_F_CREATE | NLM_F_EXCL))
     }
 
-    /// A rule that is already gone is no error.
-    pub fn delete_rule(&self, rule: SourceRule) -> Result<()> {
-        let action = format_args!("delete the rule from {} to table {}", rule.source, rule.table);
-        let message = RouteNetlinkMessage::DelRule(rule_message(rule));
-        unless(Errno::ENOENT, self.request(action, message, 0))
+    /// Deletes every rule that [`Netlink::add_rule`] made for `table`.
+    pub fn delete_rules(&self, table: u32) -> Result<()> {
+        let none_left = [Errno::ENOENT, Errno::EAFNOSUPPORT, Errno::EOPNOTSUPP];
+        [AddressFamily::Inet, AddressFamily::Inet6].into_iter().try_for_each(|family| {
+            loop {
+                let message = RouteNetlinkMessage::DelRule(rule_message(family, table));
+                match self.request(format_args!("delete a rule to table {table}"), message, 0) {
+                    Ok(_) => {}
+                    Err(error) if none_left.iter().any(|errno| error.is(*errno)) => return Ok(()),
+                    Err(error) => return Err(error),
+                }
+            }
+        })
     }
 }

@@ -6,9 +6,15 @@ use std::{fmt, ops::RangeInclusive, str::FromStr};
 
 use serde::{Deserializer, de};
 use serde_json::value::RawValue;
-use weir_api::text::Quoted;
 
-use crate::error::{Code, Error, Result};
+use crate::text::{Printable, Quoted};
+
+/// What is wrong with a config, starting with the path to the key.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Error(pub String);
+
+pub type Result<T> = std::result::Result<T, Error>;
 
 /// How deep arrays and objects may nest. Real configs reach 6.
 pub const MAX_DEPTH: usize = 64;
@@ -72,9 +78,9 @@ fn too_deep(text: &str) -> bool {
 impl<'a> Object<'a> {
     pub fn parse(text: &'a str) -> Result<Self> {
         if too_deep(text) {
-            return Err(Code::DECODE.because(format_args!("nested more than {MAX_DEPTH} deep")));
+            return Err(Error(format!("nested more than {MAX_DEPTH} deep")));
         }
-        let entries = entries(text).map_err(|error| Code::DECODE.because(error))?;
+        let entries = entries(text).map_err(|error| Error(error.to_string()))?;
         Ok(Self { path: String::new(), entries })
     }
 
@@ -104,8 +110,7 @@ impl<'a> Object<'a> {
     }
 
     pub fn required(&self, key: &str) -> Result<Value<'a>> {
-        self.get(key)
-            .ok_or_else(|| Code::CONFIG.because(format_args!("{} is missing", self.path_to(key))))
+        self.get(key).ok_or_else(|| Error(format!("{} is missing", self.path_to(key))))
     }
 
     /// An absent object is an empty one.
@@ -124,6 +129,21 @@ impl<'a> Object<'a> {
         self.read(key, |list| list.items(most))?.iter().flatten().map(read).collect()
     }
 
+    /// Refuses any key that is in none of the lists.
+    pub fn only(&self, known: &[&[&str]]) -> Result<()> {
+        let known = known.concat();
+        let is_known = |key: &str| known.iter().any(|name| name.eq_ignore_ascii_case(key));
+        match self.entries.iter().find(|(key, _)| !is_known(key)) {
+            None => Ok(()),
+            Some((key, _)) => Err(Error(format!(
+                "{}: unknown key {}; the keys are {}",
+                Printable(&self.path),
+                Quoted(key),
+                known.join(", ")
+            ))),
+        }
+    }
+
     /// Each key as it is spelled, duplicates included.
     pub fn iter(&self) -> impl Iterator<Item = (&str, Value<'a>)> {
         self.entries.iter().filter_map(|(key, raw)| Some((key.as_str(), self.value(key, raw)?)))
@@ -131,13 +151,23 @@ impl<'a> Object<'a> {
 }
 
 impl<'a> Value<'a> {
+    /// A whole document, which errors call `name`.
+    pub fn document(name: &str, text: &'a str) -> Result<Self> {
+        if too_deep(text) {
+            return Err(Error(format!("{name}: nested more than {MAX_DEPTH} deep")));
+        }
+        let raw = serde_json::from_str(crate::text::without_bom(text))
+            .map_err(|error| Error(format!("{name}: {} is not JSON: {error}", Quoted(text))))?;
+        Ok(Self { path: name.to_owned(), raw })
+    }
+
     /// The text exactly as it came.
     pub fn raw(&self) -> &'a RawValue {
         self.raw
     }
 
     pub fn error(&self, problem: impl fmt::Display) -> Error {
-        Code::CONFIG.because(problem).about(&self.path)
+        Error(format!("{}: {problem}", Printable(&self.path)))
     }
 
     /// `expected` completes "... is not".
