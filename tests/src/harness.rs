@@ -153,6 +153,8 @@ pub fn main(mut cases: Vec<Case>) -> ! {
     cases.retain(|case| (case.place == Place::Cluster) == cluster_stage);
     cases.sort_by_key(|case| case.exclusive);
     let args = Arguments::from_args();
+    // The list tells `cargo xtask test` whether a machine is worth booting.
+    cases.retain(|case| !(args.list && case.place == Place::Host && is_emulated()));
     let trials = cases.into_iter().map(|case| case.into_trial(args.nocapture)).collect();
     libtest_mimic::run(&args, trials).exit()
 }

@@ -4,8 +4,13 @@
 //! quickly, and while the kernel programs are out of date.
 
 mod ebpf;
+mod rig;
 mod setup;
 mod shell;
+mod test;
+mod vm;
+
+use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
@@ -14,12 +19,22 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Run the lints and the tests, on this kernel and in virtual machines
+    Test(test::Args),
+    /// Run a command on another kernel, in QEMU
+    Vm(vm::Args),
+    /// Get every tool now; the other commands do so when they need one
+    Setup,
     /// Rebuild the kernel programs' committed object
     Ebpf(ebpf::Args),
 }
 
-fn main() -> Result<()> {
+fn main() -> Result<ExitCode> {
     match Task::parse() {
+        Task::Test(args) => return test::run(&args),
+        Task::Vm(args) => return vm::run(&args),
+        Task::Setup => test::set_up(),
         Task::Ebpf(args) => ebpf::run(&args),
     }
+    .map(|()| ExitCode::SUCCESS)
 }

@@ -48,6 +48,14 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
+pub fn clippy() -> Result<()> {
+    cargo(&Toolchain::find()?, "clippy")?.args(["--", "-D", "warnings"]).run()
+}
+
+pub fn set_up() -> Result<()> {
+    cargo(&Toolchain::find()?, "build").map(drop)
+}
+
 fn out_dir() -> PathBuf {
     target_dir().join("ebpf")
 }

@@ -1,6 +1,6 @@
 //! Packages of the machine's distribution.
 
-use std::process::Command;
+use std::{fs, path::Path, process::Command};
 
 use anyhow::{Context, Result};
 
@@ -22,18 +22,37 @@ pub fn install(packages: &[&str]) -> Result<()> {
         return Ok(());
     }
     step(format_args!("Installing {}", missing.join(" ")));
-    let apt = |args: &str| {
-        let mut command = as_root("apt-get", &[("DEBIAN_FRONTEND", "noninteractive".to_owned())]);
-        command.args(["-qq", "-o", "DPkg::Lock::Timeout=300"]).args(args.split(' '));
-        command
-    };
+    update();
+    let mut install = apt_get();
+    install.args(["install", "--yes", "--no-install-recommends"]).args(&missing);
+    install.text().map(drop).context("install packages")
+}
+
+pub fn update() {
     // One broken source of a third party must not stop the others being used.
-    if let Err(error) = apt("update").text() {
+    if let Err(error) = apt_get().arg("update").text() {
         eprintln!("warning: {error}");
     }
-    apt("install --yes --no-install-recommends")
-        .args(&missing)
-        .text()
-        .context("install packages")?;
+}
+
+fn apt_get() -> Command {
+    let mut command = as_root("apt-get", &[("DEBIAN_FRONTEND", "noninteractive".to_owned())]);
+    command.args(["-qq", "-o", "DPkg::Lock::Timeout=300"]);
+    command
+}
+
+/// Puts the files of `package` under `dir`, without installing it. `options`
+/// go to `apt-get`.
+pub fn unpack(package: &str, options: &[String], dir: &Path) -> Result<()> {
+    fs::create_dir_all(dir)?;
+    let download = tempfile::tempdir_in(dir)?;
+    Command::new("apt-get")
+        .args(options)
+        .args(["download", package])
+        .current_dir(&download)
+        .text()?;
+    for file in fs::read_dir(&download)? {
+        Command::new("dpkg-deb").arg("--extract").arg(file?.path()).arg(dir).text()?;
+    }
     Ok(())
 }

@@ -1,0 +1,78 @@
+//! Building the rig's programs and running them, on this kernel or another.
+
+use std::{fmt, fs, path::Path, str::FromStr};
+
+use anyhow::Result;
+use clap::ValueEnum;
+
+use crate::{
+    setup,
+    shell::{Run, as_root, cargo, step, target_dir},
+    vm::{Kernel, Vm},
+};
+
+/// Tells the rig where it runs.
+pub const STAGE: &str = "WEIR_TEST_STAGE";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Profile {
+    Dev,
+    Release,
+}
+
+impl Profile {
+    /// Builds Weir and the rig, and returns the path of the program `name`.
+    pub fn build(self, name: &str) -> Result<String> {
+        setup::rig()?;
+        let (profile, dir) = match self {
+            Self::Dev => ("dev", "debug"),
+            Self::Release => ("release", "release"),
+        };
+        step(format_args!("Building Weir ({profile})"));
+        // Always the whole workspace: another choice of packages would change
+        // the dependencies' features, and rebuild them. Naming the programs
+        // spares this one.
+        let programs = ["weir", "weir-agent", "weirctl", name].map(|name| format!("--bin={name}"));
+        cargo("build --workspace --profile").arg(profile).args(programs).run()?;
+        Ok(target_dir().join(dir).join(name).to_string_lossy().into_owned())
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Machine {
+    Host,
+    Vm(Kernel),
+}
+
+impl Machine {
+    /// Runs `command` as root, and tells whether it succeeded. It may write to
+    /// the folder `out`.
+    pub fn run(self, command: &[String], vars: &[(&str, String)], out: &Path) -> Result<bool> {
+        fs::create_dir_all(out)?;
+        Ok(match self {
+            Self::Host => as_root(&command[0], vars).args(&command[1..]).status()?.success(),
+            Self::Vm(kernel) => Vm::prepare(kernel)?.run(command, vars, out)? == 0,
+        })
+    }
+}
+
+impl FromStr for Machine {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        match name {
+            "host" => Ok(Self::Host),
+            _ => (Kernel::from_str(name, false).map(Self::Vm))
+                .map_err(|_| format!("{name:?} is not host, 6.12 or 6.1")),
+        }
+    }
+}
+
+impl fmt::Display for Machine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Host => f.write_str("host"),
+            Self::Vm(kernel) => kernel.fmt(f),
+        }
+    }
+}

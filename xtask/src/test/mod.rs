@@ -1,0 +1,168 @@
+//! `cargo xtask test`: the lints, the unit tests, and the end-to-end tests on
+//! each kernel.
+
+mod tally;
+
+use std::{
+    fs,
+    io::{BufRead, BufReader},
+    process::{Command, ExitCode, Stdio},
+    time::Instant,
+};
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use tally::Tally;
+
+use crate::{
+    ebpf,
+    rig::{Machine, Profile, STAGE},
+    setup,
+    shell::{Run, cargo, step, target_dir},
+    vm::{Kernel, Vm},
+};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Stage {
+    /// rustfmt, clippy, and the committed eBPF object against its sources
+    Lints,
+    Unit,
+    /// End to end, on this machine's kernel
+    Host,
+    /// End to end, in QEMU
+    #[value(name = "6.12")]
+    Linux6_12,
+    /// End to end, in QEMU
+    #[value(name = "6.1")]
+    Linux6_1,
+    /// End to end, in a Kubernetes cluster
+    Cluster,
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Run only the tests whose names contain this, without the lints
+    filter: Option<String>,
+    /// Run only these stages
+    #[arg(long, value_delimiter = ',', value_name = "STAGES")]
+    on: Vec<Stage>,
+    /// Test the release build, as a run with no filter and no --on does
+    #[arg(long)]
+    release: bool,
+    /// Show what passing end-to-end tests print
+    #[arg(long)]
+    nocapture: bool,
+}
+
+impl Stage {
+    fn name(self) -> String {
+        self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+    }
+
+    fn machine(self) -> Machine {
+        match self {
+            Self::Linux6_12 => Machine::Vm(Kernel::V6_12),
+            Self::Linux6_1 => Machine::Vm(Kernel::V6_1),
+            _ => Machine::Host,
+        }
+    }
+
+    /// Gets what the stage's cases need, and returns their environment.
+    fn prepare(self) -> Result<Vec<(&'static str, String)>> {
+        if let Machine::Vm(kernel) = self.machine() {
+            Vm::prepare(kernel)?;
+        }
+        Ok(vec![(STAGE, self.name()), ("PATH", setup::clients()?)])
+    }
+}
+
+/// `cargo xtask setup`.
+pub fn set_up() -> Result<()> {
+    setup::rig()?;
+    ebpf::set_up()?;
+    Stage::value_variants().iter().try_for_each(|stage| stage.prepare().map(drop))
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let mut stages = args.on.clone();
+    if stages.is_empty() {
+        stages.extend(Stage::value_variants());
+        stages.retain(|&stage| stage != Stage::Lints || args.filter.is_none());
+    }
+    let whole = args.filter.is_none() && args.on.is_empty();
+    let profile = if whole || args.release { Profile::Release } else { Profile::Dev };
+
+    let (mut tally, mut harness, mut times) = (Tally::default(), None, Vec::new());
+    for &stage in &stages {
+        let (start, failures) = (Instant::now(), tally.failures().len());
+        let outcome = match stage {
+            Stage::Lints => lints(),
+            Stage::Unit => unit_tests(args, &mut tally),
+            _ => {
+                let built = harness.take().map_or_else(|| profile.build("weir-e2e"), Ok)?;
+                end_to_end(stage, harness.insert(built), args, &mut tally)
+            }
+        };
+        // A stage can fail without a failed test: it may not build, or crash.
+        if let Some(error) = outcome.err().filter(|_| tally.failures().len() == failures) {
+            tally.fail(format!("the stage {}: {error:#}", stage.name()));
+        }
+        times.push(format!("{} {} s", stage.name(), start.elapsed().as_secs()));
+    }
+    if args.on.is_empty() {
+        tally.fail_cases_that_never_ran();
+    }
+    ensure!(!tally.is_empty() || stages == [Stage::Lints], "no test matches");
+    step(format_args!("Took: {}", times.join(", ")));
+    for failure in tally.failures() {
+        println!("FAILED: {failure}");
+    }
+    println!("{}", tally.summary());
+    Ok(if tally.failures().is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn lints() -> Result<()> {
+    step("Lints");
+    cargo("fmt --all --check").run()?;
+    cargo("fmt --check --manifest-path dataplane-ebpf/Cargo.toml").run()?;
+    cargo("clippy --workspace --all-targets --locked -- -D warnings").run()?;
+    ebpf::run(&ebpf::Args { check: true })?;
+    ebpf::clippy()
+}
+
+fn unit_tests(args: &Args, tally: &mut Tally) -> Result<()> {
+    step("Unit tests");
+    let mut child = cargo("test --workspace --no-fail-fast --")
+        .args(&args.filter)
+        .stdout(Stdio::piped())
+        .spawn()?;
+    for line in BufReader::new(child.stdout.take().context("no output")?).lines() {
+        let line = line?;
+        println!("{line}");
+        tally.unit_test(&line);
+    }
+    ensure!(child.wait()?.success(), "`cargo test` failed");
+    Ok(())
+}
+
+fn end_to_end(stage: Stage, harness: &str, args: &Args, tally: &mut Tally) -> Result<()> {
+    let name = stage.name();
+    if Command::new(harness).arg("--list").args(&args.filter).env(STAGE, &name).text()?.is_empty() {
+        return Ok(());
+    }
+    let mut vars = stage.prepare()?;
+    let out = target_dir().join("e2e");
+    let report = out.join(format!("{name}.txt"));
+    fs::create_dir_all(&out)?;
+    fs::write(&report, "")?;
+    vars.push(("WEIR_TEST_REPORT", report.to_string_lossy().into_owned()));
+    let mut command = vec![harness.to_owned()];
+    command.extend(args.filter.clone());
+    command.extend(args.nocapture.then(|| "--nocapture".to_owned()));
+
+    step(format_args!("End-to-end tests: {name}"));
+    let passed = stage.machine().run(&command, &vars, &out);
+    fs::read_to_string(report)?.lines().for_each(|line| tally.case(&name, line));
+    ensure!(passed?, "the harness failed");
+    Ok(())
+}
