@@ -20,7 +20,6 @@ use crate::{needs::Need, sandbox, wait::secs};
 
 /// The case that a sandboxed copy of this program is to run.
 const CASE: &str = "WEIR_TEST_CASE";
-/// `host`, `cluster`, or the kernel of a virtual machine.
 const STAGE: &str = "WEIR_TEST_STAGE";
 /// A file that gets the line `OUTCOME SECONDS NAME` for each case.
 const REPORT: &str = "WEIR_TEST_REPORT";
@@ -136,7 +135,12 @@ impl Case {
 /// Whether this is one of the virtual machines, which may be 20 times slower
 /// than the host.
 pub fn is_emulated() -> bool {
-    env::var(STAGE).is_ok_and(|stage| stage != "host" && stage != "cluster")
+    !matches!(&*stage(), "host" | "cluster")
+}
+
+/// `host`, `cluster`, or the kernel of a virtual machine.
+pub fn stage() -> String {
+    env::var(STAGE).unwrap_or_else(|_| "host".to_owned())
 }
 
 pub fn main(mut cases: Vec<Case>) -> ! {
@@ -149,7 +153,7 @@ pub fn main(mut cases: Vec<Case>) -> ! {
             1
         }));
     }
-    let cluster_stage = env::var(STAGE).is_ok_and(|stage| stage == "cluster");
+    let cluster_stage = stage() == "cluster";
     cases.retain(|case| (case.place == Place::Cluster) == cluster_stage);
     cases.sort_by_key(|case| case.exclusive);
     let args = Arguments::from_args();

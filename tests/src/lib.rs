@@ -28,6 +28,7 @@ pub mod ns;
 pub mod pod;
 pub mod process;
 pub mod sandbox;
+pub mod shaper;
 pub mod stats;
 pub mod traffic;
 pub mod wait;

@@ -3,6 +3,7 @@
 //! This crate has few dependencies and none on the agent: it must build
 //! quickly, and while the kernel programs are out of date.
 
+mod bench;
 mod ebpf;
 mod rig;
 mod setup;
@@ -19,6 +20,10 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Show Weir beside the stock plugin, on a small node in namespaces
+    Demo,
+    /// Measure Weir beside its peers
+    Bench(bench::Args),
     /// Run the lints and the tests, on this kernel and in virtual machines
     Test(test::Args),
     /// Run a command on another kernel, in QEMU
@@ -31,6 +36,8 @@ enum Task {
 
 fn main() -> Result<ExitCode> {
     match Task::parse() {
+        Task::Demo => bench::demo(),
+        Task::Bench(args) => return bench::run(&args),
         Task::Test(args) => return test::run(&args),
         Task::Vm(args) => return vm::run(&args),
         Task::Setup => test::set_up(),

@@ -17,6 +17,8 @@ pub struct Flood {
     bits_per_second: f64,
     length: Duration,
     size: usize,
+    /// Packets in each send.
+    batch: usize,
 }
 
 #[derive(Debug, Clone)]
@@ -30,17 +32,28 @@ pub struct FloodReport {
 impl Flood {
     /// Payload at this rate, in packets of 1,400 bytes.
     pub fn new(bits_per_second: f64, length: Duration) -> Self {
-        Self { bits_per_second, length, size: 1400 }
+        Self { bits_per_second, length, size: 1400, batch: 1 }
     }
 
     pub fn size(self, size: usize) -> Self {
         Self { size, ..self }
     }
 
+    /// Sends several packets at once (UDP GSO) where the rate would take more
+    /// calls than this.
+    pub fn batched(self, sends_per_second: f64) -> Self {
+        let packets_per_second = self.bits_per_second / (self.size as f64 * 8.0);
+        let batch = (packets_per_second / sends_per_second).ceil() as usize;
+        Self { batch: batch.min(60_000 / self.size).clamp(1, 64), ..self }
+    }
+
     pub fn start(self, route: Route<'_>) -> Result<Running<FloodReport>> {
         let (sender, receiver, target) = route.udp()?;
         // With a small buffer, a queue in the pod would slow the sender down.
         setsockopt(&sender, sockopt::SndBufForce, &(64 << 20))?;
+        if self.batch > 1 {
+            setsockopt(&sender, sockopt::UdpGsoSegment, &self.size.try_into()?)?;
+        }
         Ok(Running::spawn(move |control| {
             thread::scope(|scope| {
                 let sending = scope.spawn(|| Ok(self.send(&sender, target, control)));
@@ -56,7 +69,8 @@ impl Flood {
     }
 
     fn send(self, socket: &UdpSocket, target: SocketAddr, control: &Control) -> f64 {
-        let (payload, bits) = (vec![0; self.size], self.size as f64 * 8.0);
+        let payload = vec![0; self.size * self.batch];
+        let bits = payload.len() as f64 * 8.0;
         let (start, mut tried, mut accepted) = (Instant::now(), 0.0, 0.0);
         while !control.is_stopped() {
             if tried > start.elapsed().as_secs_f64() * self.bits_per_second {

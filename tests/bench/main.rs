@@ -1,0 +1,49 @@
+//! `cargo xtask bench`: Weir beside its peers, in one run on one machine.
+
+mod report;
+mod shaping;
+mod table;
+
+use std::{path::PathBuf, process::ExitCode};
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use weir_tests::sandbox;
+
+/// Measures Weir beside its peers, and fails if a target is missed
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask bench", after_help = XTASK_OPTIONS)]
+struct Args {
+    #[command(subcommand)]
+    benchmark: Benchmark,
+    /// Where to write the results
+    #[arg(
+        long,
+        global = true,
+        hide = true,
+        env = "WEIR_BENCH_OUT",
+        default_value = "target/bench"
+    )]
+    out: PathBuf,
+}
+
+const XTASK_OPTIONS: &str = "\
+Every benchmark also takes:
+      --kernel <KERNELS>  Any of host, 6.12 and 6.1 [default: host,6.12]
+      --dev               Measure the dev build, which is quicker to make";
+
+#[derive(Subcommand)]
+enum Benchmark {
+    /// Throughput by the second, latency under load, and UDP floods
+    #[command(after_help = XTASK_OPTIONS)]
+    Shaping(shaping::Args),
+}
+
+fn main() -> Result<ExitCode> {
+    let args = Args::parse();
+    sandbox::enter()?;
+    let report = match &args.benchmark {
+        Benchmark::Shaping(args) => shaping::run(args),
+    };
+    report.inspect_err(|_| sandbox::print_logs())?.publish(&args.out)
+}

@@ -1,0 +1,18 @@
+//! `cargo xtask demo`: a small node in namespaces, with Weir beside the stock
+//! plugin.
+
+mod shaping;
+
+use anyhow::Result;
+use weir_tests::{node::Node, sandbox};
+
+fn main() -> Result<()> {
+    sandbox::enter()?;
+    show().inspect_err(|_| sandbox::print_logs())
+}
+
+fn show() -> Result<()> {
+    println!("Starting a node and weir-agent, in namespaces that end with this command.");
+    let node = Node::start()?;
+    shaping::show(&node)
+}

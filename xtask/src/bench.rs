@@ -1,0 +1,54 @@
+//! `cargo xtask bench` and `demo`. Both are programs of the rig; this builds
+//! them and runs them in the right place.
+
+use std::{
+    process::{Command, ExitCode},
+    str::FromStr,
+};
+
+use anyhow::{Context, Result, anyhow};
+
+use crate::{
+    rig::{Machine, Profile, STAGE},
+    shell::{Run, as_root, step, target_dir},
+};
+
+#[derive(clap::Args)]
+#[command(disable_help_flag = true)]
+pub struct Args {
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+    words: Vec<String>,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let (mut kernels, mut profile, mut rest) = ("host,6.12", Profile::Release, Vec::new());
+    let mut words = args.words.iter();
+    while let Some(word) = words.next() {
+        match word.split_once('=').unwrap_or((word, "")) {
+            ("--kernel", "") => kernels = words.next().context("--kernel needs a value")?,
+            ("--kernel", value) => kernels = value,
+            ("--dev", "") => profile = Profile::Dev,
+            _ => rest.push(word.clone()),
+        }
+    }
+    let machines = kernels.split(',').map(Machine::from_str).collect::<Result<Vec<_>, _>>();
+    let machines = machines.map_err(|error| anyhow!("--kernel: {error}"))?;
+    if rest.is_empty() || rest.iter().any(|word| ["-h", "--help", "help"].contains(&&**word)) {
+        let status = Command::new(Profile::Dev.build("weir-bench")?).args(rest).status()?;
+        return Ok(u8::from(!status.success()).into());
+    }
+
+    rest.insert(0, profile.build("weir-bench")?);
+    let (out, mut all_met) = (target_dir().join("bench"), true);
+    for machine in machines {
+        step(format_args!("Measuring on the kernel: {machine}"));
+        let vars = [(STAGE, machine.to_string()), ("WEIR_BENCH_OUT", out.display().to_string())];
+        all_met &= machine.run(&rest, &vars, &out)?;
+    }
+    Ok(u8::from(!all_met).into())
+}
+
+pub fn demo() -> Result<()> {
+    // The work is done in the kernel, so the quicker build shows the same.
+    as_root(Profile::Dev.build("weir-demo")?, &[]).run()
+}
