@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     names::{AttachmentId, IfName, PodName},
     rate::{Limit, PerDirection},
+    text::Quoted,
 };
 
 pub const VERSION: u32 = 1;
@@ -20,9 +21,36 @@ pub struct Envelope {
     pub request: Request,
 }
 
+impl Envelope {
+    /// Reads a request line, with its newline.
+    pub fn parse(line: &[u8]) -> Result<Request, Refusal> {
+        #[derive(Deserialize)]
+        struct Header {
+            version: u32,
+        }
+
+        let invalid = |message: String| RefusalKind::Invalid.because(message);
+        let garbled = |error: serde_json::Error| {
+            invalid(format!("cannot understand the request: {}", Quoted(&error.to_string())))
+        };
+        if line.len() as u64 > MAX_REQUEST_BYTES {
+            return Err(invalid(format!("the request is longer than {MAX_REQUEST_BYTES} bytes")));
+        }
+        match serde_json::from_slice(line).map_err(garbled)? {
+            Header { version: VERSION } => {
+                Ok(serde_json::from_slice::<Self>(line).map_err(garbled)?.request)
+            }
+            Header { version } => Err(invalid(format!(
+                "protocol version {version} is unknown; this agent speaks {VERSION}"
+            ))),
+        }
+    }
+}
+
 /// Each variant names what its [`Reply`] holds.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(tag = "op", rename_all = "camelCase", rename_all_fields = "camelCase")]
+#[strum(serialize_all = "snake_case")]
 pub enum Request {
     /// Read this record again and make the kernel match it. Holds an
     /// [`crate::status::AttachmentStatus`]; fails if the interface cannot be

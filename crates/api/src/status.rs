@@ -97,6 +97,8 @@ pub struct DirectionStatus {
     pub enforced: bool,
     /// Why a limit that was asked for is not enforced.
     pub not_enforced: Option<String>,
+    /// Why a limit holds in a worse way than usual.
+    pub degraded: Option<String>,
     /// A value that was passed over, with its key and what is accepted.
     pub invalid: Option<String>,
     pub traffic: Traffic,

@@ -9,7 +9,7 @@ use rtnetlink::{
     packet_core::NLM_F_CREATE,
     packet_route::{
         RouteNetlinkMessage,
-        link::{InfoKind, LinkAttribute},
+        link::{AfSpecInet6, AfSpecUnspec, In6AddrGenMode, InfoKind, LinkAttribute},
     },
 };
 use weir_api::rate::Rate;
@@ -136,6 +136,23 @@ impl Netlink {
         self.add_link(format_args!("create the ifb {name}"), ifb.build())?;
         let gone = || NetError::new(format_args!("find {name}"), io::Error::from(Errno::ENODEV));
         self.ifb(served.index)?.ok_or_else(gone)
+    }
+
+    /// Sets the ifb up, with no IPv6 address of its own.
+    pub fn raise_ifb(&self, ifb: &Link) -> Result<()> {
+        if ifb.up {
+            return Ok(());
+        }
+        let no_address = AfSpecUnspec::Inet6(vec![AfSpecInet6::AddrGenMode(In6AddrGenMode::None)]);
+        let change = link::change(ifb.index)
+            .append_extra_attribute(LinkAttribute::AfSpecUnspec(vec![no_address]));
+        match self.set_link(format_args!("turn off IPv6 on {}", ifb.name), change.build()) {
+            Err(error) if !error.is(Errno::EAFNOSUPPORT) => Err(error),
+            _ => self.set_link(
+                format_args!("set {} up", ifb.name),
+                link::change(ifb.index).up().build(),
+            ),
+        }
     }
 
     pub fn remove_ifb(&self, served: IfIndex) -> Result<()> {

@@ -1,0 +1,114 @@
+//! The node config's file: read at start, and again whenever it changes.
+
+use std::{path::PathBuf, sync::Arc};
+
+use anyhow::{Context, Result, anyhow, bail};
+use serde::{Deserialize, Serialize};
+use tracing::{error, info, warn};
+use weir_api::{
+    node_config::NodeConfig,
+    store::{self, Versioned},
+    text::{Printable, without_bom},
+};
+
+use crate::cli::Dirs;
+
+/// The largest node config. A ConfigMap holds no more.
+const MAX_BYTES: usize = 1 << 20;
+
+pub struct ConfigFile {
+    path: Option<PathBuf>,
+    /// Lets an agent that restarts on a broken file carry on as before.
+    last_good_path: PathBuf,
+    /// What the file held when it was last read, or why it could not be.
+    seen: Option<Result<Vec<u8>, String>>,
+    config: Arc<NodeConfig>,
+    problem: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct LastGood {
+    text: String,
+}
+
+impl Versioned for LastGood {
+    const VERSION: u32 = 1;
+}
+
+impl ConfigFile {
+    /// Fails if the file is bad and there is no earlier good one to go on with.
+    pub fn open(path: Option<PathBuf>, dirs: &Dirs) -> Result<Self> {
+        let last_good_path = dirs.run_dir.join("last-good-config.json");
+        let mut file =
+            Self { path, last_good_path, seen: None, config: Arc::default(), problem: None };
+        file.reload();
+        if let Some(problem) = &file.problem {
+            let last_good = store::load::<LastGood>(&file.last_good_path).ok().flatten();
+            let Some(config) = last_good.and_then(|last| parse(&last.text).ok()) else {
+                bail!("{problem}");
+            };
+            file.config = Arc::new(config);
+        }
+        Ok(file)
+    }
+
+    pub fn current(&self) -> &Arc<NodeConfig> {
+        &self.config
+    }
+
+    /// Why the file as it stands is not in use.
+    pub fn problem(&self) -> Option<&str> {
+        self.problem.as_deref()
+    }
+
+    /// Reads the file, and says whether it changed. Comparing contents works
+    /// however the file is replaced, a ConfigMap's swapped symlinks included.
+    pub fn reload(&mut self) -> bool {
+        let Some(path) = &self.path else { return false };
+        let contents = store::read_bounded(path).map_err(|error| error.to_string());
+        if self.seen.as_ref() == Some(&contents) {
+            return false;
+        }
+        match self.accept(&contents) {
+            Ok(config) => {
+                info!(path = %path.display(), "node config loaded");
+                (self.config, self.problem) = (Arc::new(config), None);
+            }
+            Err(cause) => {
+                let cause = format!("{cause:#}");
+                let problem =
+                    format!("the node config {} is refused: {}", path.display(), Printable(&cause));
+                error!("{problem}");
+                self.problem = Some(problem);
+            }
+        }
+        self.seen = Some(contents);
+        true
+    }
+
+    fn accept(&self, contents: &Result<Vec<u8>, String>) -> Result<NodeConfig> {
+        let bytes = contents.as_ref().map_err(|error| anyhow!("{error}"))?;
+        // An editor that writes in place empties the file first, and every cap
+        // would lift for that moment.
+        if bytes.is_empty() && self.seen.is_some() {
+            bail!("it is empty; write {{}} to go back to the defaults");
+        }
+        let text = str::from_utf8(bytes).context("it is not UTF-8")?;
+        let config = parse(text)?;
+        if let Err(error) = store::save(&self.last_good_path, &LastGood { text: text.to_owned() }) {
+            warn!("{error}");
+        }
+        Ok(config)
+    }
+}
+
+pub fn parse(text: &str) -> Result<NodeConfig> {
+    if text.len() > MAX_BYTES {
+        bail!("it has {} bytes; the most is {MAX_BYTES}", text.len());
+    }
+    let config: Option<NodeConfig> = serde_saphyr::from_str(without_bom(text))
+        .map_err(|error| anyhow!("{}", error.without_snippet()))?;
+    let config = config.unwrap_or_default();
+    config.validate().map_err(|message| anyhow!(message))?;
+    Ok(config)
+}

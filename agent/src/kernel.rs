@@ -1,0 +1,70 @@
+//! The one owner of what is pinned: maps, programs and links.
+
+mod feeds;
+mod hooks;
+mod load;
+mod maps;
+mod probe;
+mod stub;
+mod sys;
+
+use std::{fs, io, path::Path};
+
+use anyhow::{Context, Result};
+use weir_api::{names::AttachmentId, paths::BpfDir};
+
+pub use self::{
+    feeds::Feeds,
+    hooks::{Attached, HookPoint, Position},
+    load::prepare_bpf_dir,
+    maps::Maps,
+    probe::Features,
+};
+
+pub struct Kernel {
+    dir: BpfDir,
+    features: Features,
+    pub maps: Maps,
+}
+
+impl Kernel {
+    /// Loads the programs against the pinned maps, and puts them in the place
+    /// of any that are running. If it fails, those keep running.
+    pub fn load(dir: BpfDir, object: Option<&Path>) -> Result<(Self, Feeds)> {
+        let features = Features::probe()?;
+        let mut ebpf = load::load(&dir, object)?;
+        let feeds = Feeds::take(&mut ebpf)?;
+        Ok((Self { maps: Maps::open(&dir)?, dir, features }, feeds))
+    }
+
+    pub const fn features(&self) -> Features {
+        self.features
+    }
+
+    /// The attachments that have a slot or a pin.
+    pub fn attachments(&self) -> Result<Vec<AttachmentId>> {
+        let mut ids: Vec<_> = self.maps.owned().collect();
+        for entry in fs::read_dir(self.dir.all_links()).context("cannot list the pinned links")? {
+            ids.extend(
+                entry?.file_name().to_str().and_then(|name| name.parse::<AttachmentId>().ok()),
+            );
+        }
+        ids.sort();
+        ids.dedup();
+        Ok(ids)
+    }
+
+    /// Detaches an attachment's links, and frees its pins and map entries.
+    pub fn forget(&mut self, id: AttachmentId) -> Result<()> {
+        let dir = self.dir.links(id);
+        let unpinned = match fs::read_dir(&dir) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            pins => (|| {
+                pins?.try_for_each(|pin| hooks::unpin(&pin?.path()))?;
+                fs::remove_dir(&dir)
+            })(),
+        };
+        let freed = self.maps.free(id);
+        unpinned.with_context(|| format!("cannot remove {}", dir.display())).and(freed)
+    }
+}

@@ -1,0 +1,90 @@
+//! An attachment's place in the kernel: its namespace and its links. A site is
+//! open for one visit only, since it keeps the namespace alive.
+
+use anyhow::{Context, Result, bail};
+use weir_api::record::{NetnsRef, Record};
+use weir_dataplane::maps::Owner;
+use weir_net::{
+    ends::{self, HostEnd},
+    link::{IfIndex, Link},
+    netlink::Netlink,
+    netns::Netns,
+};
+
+/// The node's own namespace.
+pub struct Host {
+    pub netns: Netns,
+    pub netlink: Netlink,
+}
+
+impl Host {
+    pub fn open() -> Result<Self> {
+        Ok(Self { netns: Netns::current()?, netlink: Netlink::open()? })
+    }
+}
+
+/// Opens a pod's namespace. `None` means that it is certainly gone.
+pub fn find(netns: &NetnsRef) -> Result<Option<Netns>> {
+    let found = Netns::find(netns)?;
+    // A runtime keeps the folder, so without it the agent may just lack a mount.
+    let folder = netns.path.parent().filter(|folder| !folder.starts_with("/proc"));
+    if found.is_none() && folder.is_some_and(|folder| !folder.exists()) {
+        bail!("the agent cannot see the folder of the namespace {:?}", netns.path);
+    }
+    Ok(found)
+}
+
+pub struct Site<'a> {
+    pub host: &'a Host,
+    pub netns: Netns,
+    pub netlink: Netlink,
+    pub link: Link,
+    host_end: Option<HostEnd>,
+}
+
+/// A link, and the way to it.
+#[derive(Clone, Copy)]
+pub struct End<'a> {
+    pub netns: &'a Netns,
+    pub netlink: &'a Netlink,
+    pub link: &'a Link,
+}
+
+impl<'a> Site<'a> {
+    /// Finds the interface by name the first time, and by the index in `owner`
+    /// from then on: a pod must not shed its limit by renaming links.
+    pub fn open(
+        host: &'a Host,
+        netns: Netns,
+        record: &Record,
+        owner: Option<Owner>,
+    ) -> Result<Self> {
+        let netlink = netns.netlink()?;
+        let link = match owner.filter(|owner| owner.created_micros == record.created_micros) {
+            Some(owner) => netlink.link_by_index(IfIndex(owner.ifindex))?,
+            None => netlink.link_by_name(record.interface.as_str())?,
+        };
+        let link =
+            link.with_context(|| format!("the pod has no interface {}", record.interface))?;
+        let host_end = ends::host_end(&host.netlink, &netns, &netlink, &link)?;
+        Ok(Self { host, netns, netlink, link, host_end })
+    }
+
+    pub fn owner(&self, record: &Record) -> Owner {
+        let (attachment, created_micros) = (record.id().0, record.created_micros);
+        Owner { attachment, created_micros, ifindex: self.link.index.0, reserved: 0 }
+    }
+
+    pub fn pod_end(&self) -> End<'_> {
+        End { netns: &self.netns, netlink: &self.netlink, link: &self.link }
+    }
+
+    pub fn host_end(&self) -> Option<End<'_>> {
+        self.host_end.as_ref().map(|end| match end {
+            HostEnd::OnHost(link) => {
+                End { netns: &self.host.netns, netlink: &self.host.netlink, link }
+            }
+            HostEnd::InPod(link) => End { link, ..self.pod_end() },
+        })
+    }
+}

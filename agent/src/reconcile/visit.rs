@@ -1,0 +1,125 @@
+//! One visit to one attachment: serve it, leave it, or sweep it.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail};
+use tracing::{info, warn};
+use weir_api::{
+    names::AttachmentId,
+    record::{Phase, Record},
+};
+use weir_net::{tc, teardown};
+
+use super::{
+    Reconciler,
+    shaping::{self, Outcome},
+    site::{self, Site},
+};
+use crate::{limits::Plan, view::Row};
+
+impl Reconciler {
+    /// Makes the kernel match for one attachment, publishes how that went, and
+    /// sets the next visit.
+    pub(super) fn visit(&mut self, id: AttachmentId) -> Result<()> {
+        let interval = self.audit_interval();
+        let entry = self.entries.get(&id).context("the attachment has ended")?;
+        let (record, plan) = (entry.record.clone(), self.plan(entry));
+        let is_audit = entry.is_settled && entry.plan.as_ref() == Some(&plan);
+        let (is_served, is_leaving) =
+            (entry.is_served(), entry.is_released || record.phase == Phase::Releasing);
+
+        let outcome = match site::find(&record.netns) {
+            Ok(None) => match &self.blind {
+                Some(blind) => Err(anyhow!("{blind}")),
+                None => {
+                    self.sweep(&record);
+                    bail!("the pod's namespace is gone");
+                }
+            },
+            Ok(Some(netns)) if is_served => self.serve(&record, netns, &plan, is_audit),
+            Ok(Some(_)) if is_leaving => self.release(id).map(|()| Outcome::default()),
+            Ok(Some(_)) => Ok(Outcome::default()),
+            Err(error) => Err(error),
+        };
+
+        if is_served {
+            let row = Row::new(
+                &record,
+                self.kernel.maps.slot(id),
+                &plan,
+                outcome.as_ref().map(|outcome| &outcome.faults),
+            );
+            self.view.publish(id, row);
+        }
+        let revisit: Option<Duration> = outcome.as_ref().ok().and_then(|outcome| outcome.revisit);
+        self.entries.entry(id).and_modify(|entry| {
+            entry.plan = Some(plan);
+            entry.is_settled = outcome.is_ok() && revisit.is_none();
+            entry.due = Instant::now() + revisit.unwrap_or(interval);
+        });
+        outcome.map(drop)
+    }
+
+    fn serve(
+        &mut self,
+        record: &Record,
+        netns: weir_net::netns::Netns,
+        plan: &Plan,
+        is_audit: bool,
+    ) -> Result<Outcome> {
+        let maps = &mut self.kernel.maps;
+        let owner = maps.slot(record.id()).and_then(|slot| maps.owner(slot));
+        let site = Site::open(&self.host, netns, record, owner)?;
+        let slot = maps.claim(site.owner(record))?;
+        let outcome = shaping::apply(&mut self.kernel, &site, record.id(), slot, plan, is_audit)?;
+        for repair in outcome.made.iter().filter(|_| is_audit) {
+            warn!(pod = %record.pod_name(), interface = %record.interface, "repaired a {repair} that was removed or displaced");
+            self.view.telemetry.repairs.with_label_values(&[repair.as_str()]).inc();
+        }
+        Ok(outcome)
+    }
+
+    /// Removes all that the agent put on an attachment. It carries on past
+    /// errors, and returns the first.
+    pub(super) fn release(&mut self, id: AttachmentId) -> Result<()> {
+        self.view.withdraw(id);
+        let record = self
+            .entries
+            .get(&id)
+            .map(|entry| &entry.record)
+            .filter(|_| self.kernel.maps.slot(id).is_some());
+        let stripped = record.map_or(Ok(()), |record| match site::find(&record.netns)? {
+            Some(netns) => Ok(tc::strip(&self.host.netlink, &netns, &record.interface)?),
+            None => Ok(()),
+        });
+        let forgotten = self.kernel.forget(id);
+        stripped.and(forgotten)
+    }
+
+    /// Lets go of an attachment whose record is gone.
+    pub(super) fn drop_attachment(&mut self, id: AttachmentId) {
+        if let Err(error) = self.release(id) {
+            warn!(%id, "cannot clean up: {error:#}");
+        }
+        self.entries.remove(&id);
+    }
+
+    /// Does the work of a DEL that never came, as far as the agent can. The
+    /// runtime's own IPAM lease is left to its DEL or GC.
+    fn sweep(&mut self, record: &Record) {
+        info!(pod = %record.pod_name(), interface = %record.interface, "sweeping: the namespace is gone");
+        self.drop_attachment(record.id());
+        for error in teardown::unwire(record) {
+            warn!(pod = %record.pod_name(), "cannot clean up: {error}");
+        }
+        // A new ADD may have reused the container ID since this one was read.
+        let run_dir = self.dirs.run();
+        let is_same = run_dir
+            .load_record(record.id())
+            .is_ok_and(|stored| stored.is_some_and(|stored| stored.netns == record.netns));
+        if is_same && let Err(error) = run_dir.remove_record(record.id()) {
+            warn!("{error}");
+        }
+        self.view.telemetry.swept.inc();
+    }
+}

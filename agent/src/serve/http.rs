@@ -1,0 +1,94 @@
+//! `/metrics`, `/healthz` and `/readyz`. Nothing here changes anything.
+
+use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use http_body_util::Full;
+use hyper::{
+    Method, Request, Response, StatusCode,
+    body::{Bytes, Incoming},
+    header::{CONTENT_TYPE, HeaderValue},
+    server::conn::http1,
+    service::service_fn,
+};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::{net::TcpListener, sync::Mutex};
+use tracing::warn;
+
+use super::{Connections, back_off, metrics};
+use crate::view::View;
+
+const HEADER_TIMEOUT: Duration = Duration::from_secs(5);
+const LIFETIME: Duration = Duration::from_secs(30);
+const MAX_HEADER_BYTES: usize = 16 << 10;
+
+pub async fn bind(address: SocketAddr) -> Result<TcpListener> {
+    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
+}
+
+struct Routes {
+    view: Arc<View>,
+    /// Scrapes take turns, so that many cannot crowd out the socket's work.
+    scraping: Mutex<()>,
+}
+
+pub async fn serve(listener: TcpListener, view: Arc<View>) {
+    let routes = Arc::new(Routes { view, scraping: Mutex::new(()) });
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new())
+        .header_read_timeout(HEADER_TIMEOUT)
+        .max_buf_size(MAX_HEADER_BYTES)
+        .keep_alive(false);
+    let mut connections = Connections::default();
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => {
+                let routes = routes.clone();
+                let service = service_fn(move |request| routes.clone().respond(request));
+                connections.spawn(LIFETIME, http.serve_connection(TokioIo::new(stream), service));
+            }
+            Err(error) => back_off(error).await,
+        }
+    }
+}
+
+impl Routes {
+    async fn respond(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+    ) -> Result<Response<Full<Bytes>>, Infallible> {
+        let (status, body) = match request.uri().path() {
+            _ if !matches!(*request.method(), Method::GET | Method::HEAD) => {
+                (StatusCode::METHOD_NOT_ALLOWED, "only GET is served\n".into())
+            }
+            "/healthz" if self.view.is_healthy() => (StatusCode::OK, "ok\n".into()),
+            "/healthz" => (StatusCode::SERVICE_UNAVAILABLE, "the reconciler is stuck\n".into()),
+            // Until then a scrape would lack pods, and their counters would seem to end.
+            "/readyz" | "/metrics" if !self.view.is_ready() => {
+                (StatusCode::SERVICE_UNAVAILABLE, "starting\n".into())
+            }
+            "/readyz" => (StatusCode::OK, "ok\n".into()),
+            "/metrics" => match self.scrape().await {
+                Ok(text) => (StatusCode::OK, text),
+                Err(error) => {
+                    warn!("cannot collect metrics: {error:#}");
+                    (StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}\n"))
+                }
+            },
+            _ => (StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz\n".into()),
+        };
+        let mut response = Response::new(Full::from(body));
+        *response.status_mut() = status;
+        response.headers_mut().insert(
+            CONTENT_TYPE,
+            HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8"),
+        );
+        Ok(response)
+    }
+
+    async fn scrape(&self) -> Result<String> {
+        let _turn = self.scraping.lock().await;
+        let view = self.view.clone();
+        tokio::task::spawn_blocking(move || metrics::render(&view)).await?
+    }
+}

@@ -1,0 +1,208 @@
+//! The metrics, built from the view at each scrape so that a deleted pod's
+//! series end with it.
+
+use anyhow::Result;
+use prometheus::{
+    TextEncoder,
+    proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType},
+};
+use weir_api::{
+    node_config::Mode,
+    rate::Direction,
+    status::{AttachmentStatus, DirectionStatus},
+};
+use weir_dataplane::maps::MAX_ATTACHMENTS;
+
+use crate::view::View;
+
+pub type Labels<'a> = Vec<(&'static str, &'a str)>;
+
+/// A scrape's text. Each family is encoded as it comes, to keep memory low.
+#[derive(Default)]
+pub struct Page(String);
+
+impl Page {
+    /// Adds a counter if the name ends in `_total`, and otherwise a gauge.
+    pub fn add<'a>(
+        &mut self,
+        name: &str,
+        help: &str,
+        samples: impl IntoIterator<Item = (Labels<'a>, f64)>,
+    ) -> Result<()> {
+        let is_counter = name.ends_with("_total");
+        let mut family = MetricFamily::default();
+        family.set_name(name.to_owned());
+        family.set_help(help.to_owned());
+        family.set_field_type(if is_counter { MetricType::COUNTER } else { MetricType::GAUGE });
+        family.set_metric(
+            samples.into_iter().map(|(labels, value)| metric(&labels, value, is_counter)).collect(),
+        );
+        self.encode(family)
+    }
+
+    fn encode(&mut self, family: MetricFamily) -> Result<()> {
+        if !family.get_metric().is_empty() {
+            TextEncoder::new().encode_utf8(&[family], &mut self.0)?;
+        }
+        Ok(())
+    }
+}
+
+fn metric(labels: &Labels<'_>, value: f64, is_counter: bool) -> Metric {
+    let pair = |(name, value): &(&str, &str)| {
+        let mut pair = LabelPair::default();
+        pair.set_name((*name).to_owned());
+        pair.set_value((*value).to_owned());
+        pair
+    };
+    let mut metric = Metric::from_label(labels.iter().map(pair).collect());
+    if is_counter {
+        let mut counter = Counter::default();
+        counter.set_value(value);
+        metric.set_counter(counter);
+    } else {
+        let mut gauge = Gauge::default();
+        gauge.set_value(value);
+        metric.set_gauge(gauge);
+    }
+    metric
+}
+
+pub fn render(view: &View) -> Result<String> {
+    let mut attachments = view.listing()?.attachments;
+    // A pod's new sandbox can start before its old one has ended, and two equal
+    // sets of labels would be refused. The newest comes last, and stays.
+    attachments.reverse();
+    attachments.dedup_by(|a, b| pod_labels(a) == pod_labels(b));
+    attachments.reverse();
+
+    let mut page = Page::default();
+    add_traffic(&mut page, &attachments)?;
+    add_shaping(&mut page, &attachments)?;
+    add_agent(&mut page, view)?;
+    Ok(page.0)
+}
+
+fn pod_labels(attachment: &AttachmentStatus) -> Labels<'_> {
+    vec![
+        ("namespace", &attachment.namespace),
+        ("pod", &attachment.pod),
+        ("interface", attachment.interface.as_str()),
+        ("network", attachment.network.as_str()),
+    ]
+}
+
+fn add_traffic(page: &mut Page, attachments: &[AttachmentStatus]) -> Result<()> {
+    for (direction, noun, verb) in
+        [(Direction::Egress, "transmit", "sent"), (Direction::Ingress, "receive", "received")]
+    {
+        let traffic =
+            || attachments.iter().map(|each| (pod_labels(each), each.direction(direction).traffic));
+        page.add(
+            &format!("weir_pod_{noun}_bytes_total"),
+            &format!("Bytes that the pod {verb}, with every segment's headers from Ethernet up."),
+            traffic().map(|(labels, traffic)| (labels, traffic.bytes as f64)),
+        )?;
+        page.add(
+            &format!("weir_pod_{noun}_packets_total"),
+            &format!("Packets that the pod {verb}. A GSO packet counts as its segments."),
+            traffic().map(|(labels, traffic)| (labels, traffic.packets as f64)),
+        )?;
+    }
+    Ok(())
+}
+
+fn add_shaping(page: &mut Page, attachments: &[AttachmentStatus]) -> Result<()> {
+    let sides = || {
+        attachments.iter().flat_map(|each| {
+            Direction::BOTH.map(|direction| {
+                let mut labels = pod_labels(each);
+                labels.push(("direction", direction.as_str()));
+                (labels, each.direction(direction))
+            })
+        })
+    };
+    let mut add = |name, help, value: fn(&DirectionStatus) -> Option<f64>| {
+        page.add(name, help, sides().filter_map(|(labels, side)| Some((labels, value(side)?))))
+    };
+    add(
+        "weir_pod_bandwidth_limit_bytes_per_second",
+        "The limit. Absent where there is none.",
+        |side| side.limit_bits_per_second.map(|rate| rate.bytes_per_second()),
+    )?;
+    add(
+        "weir_pod_limit_enforced",
+        "1 if the limit holds; 0 if one was asked for and does not.",
+        |side| {
+            (side.limit_bits_per_second.is_some() || side.invalid.is_some())
+                .then_some(side.enforced.into())
+        },
+    )?;
+    add("weir_pod_throttled_packets_total", "Packets that had to wait for the limit.", |side| {
+        Some(side.traffic.throttled_packets as f64)
+    })?;
+    add(
+        "weir_pod_ecn_marked_packets_total",
+        "Packets given an ECN mark to slow their flow.",
+        |side| Some(side.traffic.ecn_marked_packets as f64),
+    )?;
+    add(
+        "weir_pod_queue_delay_seconds",
+        "How long a bulk packet that arrives now would wait.",
+        |side| Some(side.traffic.queue_delay_seconds),
+    )?;
+    let drops = sides().flat_map(|(labels, side)| {
+        let by_reason = side.traffic.dropped_packets.by_reason();
+        by_reason.map(|(reason, count)| {
+            ([labels.as_slice(), &[("reason", reason)]].concat(), count as f64)
+        })
+    });
+    page.add("weir_pod_dropped_packets_total", "Packets dropped to hold the limit.", drops)
+}
+
+fn add_agent(page: &mut Page, view: &View) -> Result<()> {
+    let status = view.status()?;
+    let (pacer, attach) = (status.pacer.to_string(), status.attach.to_string());
+    let build = vec![("version", status.version.as_str()), ("pacer", &pacer), ("attach", &attach)];
+    page.add(
+        "weir_build_info",
+        "Always 1. The labels say what runs on this node.",
+        [(build, 1.0)],
+    )?;
+    let config_is_valid = view.settings().borrow().config_is_valid;
+    for (name, help, value) in [
+        (
+            "weir_agent_attachments",
+            "Pod interfaces that the agent serves.",
+            status.attachments as f64,
+        ),
+        (
+            "weir_agent_attachments_max",
+            "The most pod interfaces that fit on a node.",
+            MAX_ATTACHMENTS.into(),
+        ),
+        (
+            "weir_agent_bypass",
+            "1 while every limit is lifted by weirctl bypass.",
+            status.bypass.into(),
+        ),
+        (
+            "weir_agent_enforcing",
+            "1 in enforce mode, 0 in observe mode.",
+            (status.mode == Mode::Enforce).into(),
+        ),
+        (
+            "weir_agent_config_valid",
+            "0 while the node config is refused and an older one is in use.",
+            config_is_valid.into(),
+        ),
+        (
+            "weir_agent_problems",
+            "Problems that weirctl status lists.",
+            status.problems.len() as f64,
+        ),
+    ] {
+        page.add(name, help, [(Vec::new(), value)])?;
+    }
+    view.telemetry.collect().into_iter().try_for_each(|family| page.encode(family))
+}
