@@ -75,6 +75,12 @@ impl<'a> Agent<'a> {
         }
     }
 
+    /// Asks a question that the call cannot do without.
+    pub fn require<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
+        self.ask(request, Need::Required)
+            .map(|reply| reply.expect("a required reply is an error if absent"))
+    }
+
     /// Has the agent serve a record. A pod with no limit is not kept from
     /// starting just because it cannot be counted.
     pub fn apply(&self, id: AttachmentId, need: Need) -> Result<()> {

@@ -1,19 +1,19 @@
 //! Undoing one attachment: for DEL, for GC and for a failed ADD. It carries on
 //! past errors, and the record goes last, so that it can always be repeated.
 
-use std::{fs, io, path::PathBuf};
+use std::{collections::BTreeSet, fs, io, path::PathBuf};
 
 use weir_api::{
     client::ClientError,
     lease::{Lease, Leases},
-    names::AttachmentId,
+    names::{AttachmentId, IfName},
     paths::{BpfDir, DEFAULT_BPF_DIR, DEFAULT_STATE_DIR, RunDir},
     record::{Kind, Phase, Record},
     store::{self, AgentDirs},
 };
-use weir_net::{netns::Netns, teardown};
+use weir_net::{ipam::Failure, netlink::Netlink, netns::Netns, tc, teardown};
 
-use crate::{agent::Agent, error::warn, ipam};
+use crate::{agent::Agent, env::Key, error::warn, ipam};
 
 /// Where the agent last said that it keeps its state.
 pub fn agent_dirs(run_dir: &RunDir) -> AgentDirs {
@@ -31,9 +31,23 @@ pub struct Hints {
     pub lease: Option<Lease>,
     /// Whether there may be links to remove even if there is no record.
     pub wired: bool,
+    pub unreleased: Unreleased,
 }
 
-pub fn detach(run_dir: &RunDir, agent: &Agent<'_>, id: AttachmentId, hints: &Hints) {
+/// What becomes of a lease that its IPAM plugin fails to release.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Unreleased {
+    /// In the state dir, to be tried again: DEL succeeds all the same, so the
+    /// runtime will not.
+    #[default]
+    Keep,
+    /// After a failed ADD, where the plugin most likely refuses its config.
+    Forget,
+}
+
+pub fn detach(run_dir: &RunDir, agent: &Agent<'_>, key: &Key, hints: &Hints) {
+    let (id, dirs) = (key.id(), agent_dirs(run_dir));
+    let leases = Leases::in_state_dir(&dirs.state_dir);
     ipam::wait_for_orphan(run_dir, id);
     let loaded = run_dir.load_record(id).map_err(warn);
     let damaged = loaded.is_err();
@@ -42,29 +56,81 @@ pub fn detach(run_dir: &RunDir, agent: &Agent<'_>, id: AttachmentId, hints: &Hin
         // The agent is told as well, so a full run dir is no obstacle.
         let releasing = Record { phase: Phase::Releasing, ..record.clone() };
         run_dir.save_record(&releasing).unwrap_or_else(warn);
+        detach_children(run_dir, agent, record, hints.unreleased);
+    } else if key.is_primary() {
+        for interface in lost_children(run_dir, &leases, key, damaged) {
+            let hints = Hints { netns: hints.netns.clone(), wired: true, ..Hints::default() };
+            detach(run_dir, agent, &Key { interface, ..key.clone() }, &hints);
+        }
     }
-    let dirs = agent_dirs(run_dir);
+
+    let open_netns = || match &record {
+        Some(record) => Netns::find(&record.netns).ok().flatten(),
+        None => Netns::open(hints.netns.as_deref()?).ok().filter(|it| it.cookie().is_ok()),
+    };
     if let Err(error) = agent.release(id) {
         if !matches!(error, ClientError::Unreachable { .. }) {
             warn(error);
         }
         unpin(&BpfDir(dirs.bpf_dir), id);
+        if let Some(netns) = open_netns() {
+            (Netlink::open().and_then(|host| tc::strip(&host, &netns, &key.interface)))
+                .unwrap_or_else(warn);
+        }
     }
-
     let errors = match &record {
         Some(record) => teardown::unwire(record),
-        None if damaged || hints.wired => {
-            let netns = hints.netns.as_deref().and_then(|path| Netns::open(path).ok());
-            teardown::unwire_unrecorded(id, netns.filter(|it| it.cookie().is_ok()).as_ref())
-        }
+        None if damaged || hints.wired => teardown::unwire_unrecorded(id, open_netns().as_ref()),
         None => Vec::new(),
     };
     errors.iter().for_each(warn);
-    release_address(&Leases::in_state_dir(&dirs.state_dir), id, record.as_ref(), hints);
+    release_address(&leases, id, record.as_ref(), hints);
     // What could not be undone stays on record, for the next DEL or the sweep.
     if errors.is_empty() {
         run_dir.remove_record(id).unwrap_or_else(warn);
     }
+}
+
+/// Undoes the interfaces that `weir/interfaces` added, last first.
+pub fn detach_children(
+    run_dir: &RunDir,
+    agent: &Agent<'_>,
+    parent: &Record,
+    unreleased: Unreleased,
+) {
+    for interface in parent.children.iter().rev() {
+        let key = Key { container_id: parent.container_id.clone(), interface: interface.clone() };
+        // ADD may not have got this far, or have found the name taken.
+        let is_ours = match run_dir.load_record(key.id()) {
+            Ok(None) => {
+                run_dir.remove_record(key.id()).unwrap_or_else(warn);
+                let leases = Leases::in_state_dir(&agent_dirs(run_dir).state_dir);
+                teardown::release_lease(&leases, key.id()).unwrap_or_else(warn);
+                false
+            }
+            Ok(Some(child)) => child.parent == Some(parent.id()),
+            Err(_) => true,
+        };
+        if is_ours {
+            let netns = Some(parent.netns.path.clone()).filter(|path| path.exists());
+            detach(run_dir, agent, &key, &Hints { netns, unreleased, ..Hints::default() });
+        }
+    }
+}
+
+/// The extra interfaces of a primary one whose record is damaged, or went with
+/// a reboot.
+fn lost_children(run_dir: &RunDir, leases: &Leases, key: &Key, damaged: bool) -> BTreeSet<IfName> {
+    let records = if damaged { run_dir.record_ids().unwrap_or_default() } else { Vec::new() };
+    let recorded = (records.into_iter().filter_map(|id| run_dir.load_record(id).ok()?))
+        .filter(|record| record.parent == Some(key.id()))
+        .map(|record| record.interface);
+    let leased = (leases.ids().unwrap_or_default().into_iter())
+        .filter(|id| *id != key.id() && !run_dir.record(*id).exists())
+        .filter_map(|id| leases.load(id).ok()?)
+        .filter(|lease| lease.container_id == key.container_id)
+        .map(|lease| lease.interface);
+    recorded.chain(leased).collect()
 }
 
 /// Programs would otherwise follow a NIC back to the host.
@@ -83,14 +149,16 @@ fn release_address(leases: &Leases, id: AttachmentId, record: Option<&Record>, h
     let Some(lease) = hints.lease.as_ref().filter(|_| !chained) else {
         return teardown::release_lease(leases, id).unwrap_or_else(warn);
     };
-    match weir_net::ipam::call(lease, "DEL", hints.netns.as_deref()) {
-        Ok(_) => leases.remove(id).unwrap_or_else(warn),
+    let keep = match weir_net::ipam::call(lease, "DEL", hints.netns.as_deref()) {
+        Ok(_) => false,
         Err(error) => {
+            let hung = matches!(error.failure, Failure::TimedOut(_));
             warn(error);
-            // DEL succeeds all the same, so the runtime will not try again.
-            if record.is_some_and(|record| record.phase != Phase::Wiring) {
-                leases.save(lease).unwrap_or_else(warn);
+            if record.is_none() {
+                return;
             }
+            hung || hints.unreleased == Unreleased::Keep
         }
-    }
+    };
+    if keep { leases.save(lease) } else { leases.remove(id) }.unwrap_or_else(warn);
 }

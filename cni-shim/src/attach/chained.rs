@@ -8,6 +8,7 @@ use weir_api::{
 use super::Add;
 use crate::{
     agent::Need,
+    detach::{Unreleased, detach_children},
     error::{Code, Result, warn},
 };
 
@@ -20,7 +21,7 @@ impl Add<'_> {
             )));
         }
         let run_dir = &self.call.config.run_dir;
-        let mut record = self.record(Kind::Chained, Phase::Ready)?;
+        let mut record = Record { phase: Phase::Ready, ..self.record(Kind::Chained)? };
         let need = self.need(&record);
         // The earlier plugin may be Weir too, as in a chain of bond and bandwidth.
         let earlier = run_dir.load_record(self.key.id()).map_err(warn).ok().flatten();
@@ -29,12 +30,23 @@ impl Add<'_> {
                 && earlier.kind != Kind::Adopted
         });
         if let Some(earlier) = &earlier {
-            record = Record { limits: merge(record.limits, &earlier.limits), ..earlier.clone() };
+            let children =
+                if earlier.children.is_empty() { &record } else { earlier }.children.clone();
+            record = Record {
+                limits: merge(record.limits, &earlier.limits),
+                children,
+                ..earlier.clone()
+            };
         }
+        let has_extras = earlier.as_ref().is_some_and(|earlier| !earlier.children.is_empty());
         run_dir.save_record(&record)?;
-        self.agent.apply(record.id(), need).inspect_err(|_| match &earlier {
+        let extras = |()| if has_extras { Ok(()) } else { self.add_extras() };
+        self.agent.apply(record.id(), need).and_then(extras).inspect_err(|_| match &earlier {
             None => self.undo(None),
             Some(earlier) => {
+                if !has_extras {
+                    detach_children(run_dir, self.agent, &record, Unreleased::Forget);
+                }
                 run_dir.save_record(earlier).unwrap_or_else(warn);
                 self.agent.apply(record.id(), Need::None).unwrap_or_else(warn);
             }

@@ -1,11 +1,16 @@
 //! ADD, for each kind of attachment.
 
+mod bonded;
 mod chained;
+mod extra;
 mod routed;
+mod uplink;
 
 use std::time::SystemTime;
 
 use weir_api::{
+    bond::BondRecord,
+    interfaces::ExtraInterface,
     lease::Lease,
     record::{Kind, NetnsRef, Phase, Record},
 };
@@ -14,7 +19,7 @@ use weir_net::{link::Link, netns::Netns};
 use crate::{
     agent::{Agent, Need},
     config::{OnAgentDown, Role, Wiring, limits::shows_limit},
-    detach::{Hints, detach},
+    detach::{Hints, Unreleased, detach},
     env::Key,
     error::{Code, Result},
     ipam,
@@ -48,12 +53,14 @@ impl Sandbox {
     }
 }
 
-/// One ADD.
+/// The making of one interface.
 struct Add<'a> {
     call: &'a Call<'a>,
     key: Key,
-    sandbox: Sandbox,
-    agent: Agent<'a>,
+    sandbox: &'a Sandbox,
+    agent: &'a Agent<'a>,
+    /// What `weir/interfaces` adds, if this is the primary interface.
+    extras: &'a [ExtraInterface],
 }
 
 pub fn add(call: &Call<'_>) -> Result<String> {
@@ -76,15 +83,19 @@ pub fn add(call: &Call<'_>) -> Result<String> {
     {
         return Ok(prev_result.unwrap_or_default());
     }
-    let add = Add { call, key, sandbox: sandbox?, agent: Agent::new(&config.run_dir) };
+    let (sandbox, agent) = (&sandbox?, &Agent::new(&config.run_dir));
+    let extras = &extra::plan(call, &key, agent)?;
+    let add = Add { call, key, sandbox, agent, extras };
     match &config.wiring {
         Wiring::Chained => add.chained().map(|()| prev_result.unwrap_or_default()),
-        Wiring::Routed { mtu, mac } => add.routed(*mtu, *mac),
+        Wiring::Routed(interface) => add.routed(*interface),
+        Wiring::Bonded(bond, interface) => add.bonded(bond, *interface),
+        Wiring::Uplink(uplink, vlan, interface) => add.on_uplink(uplink, *vlan, *interface),
     }
 }
 
 impl Add<'_> {
-    fn record(&self, kind: Kind, phase: Phase) -> Result<Record> {
+    fn record(&self, kind: Kind) -> Result<Record> {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         Ok(Record {
             container_id: self.key.container_id.clone(),
@@ -94,16 +105,18 @@ impl Add<'_> {
             pod: self.call.environment.pod()?,
             pod_uid: self.call.environment.pod_uid()?,
             created_micros: now.as_micros() as u64,
-            phase,
+            phase: Phase::Wiring,
             kind,
             limits: self.call.config.limits.for_record(self.key.is_primary()),
             parent: None,
-            children: Vec::new(),
+            children: self.extras.iter().map(|extra| extra.name.clone()).collect(),
         })
     }
 
     fn need(&self, record: &Record) -> Need {
+        let in_ebpf = matches!(&record.kind, Kind::Bonded(bond) if !matches!(**bond, BondRecord::Kernel { .. }));
         match self.call.config.on_agent_down {
+            _ if in_ebpf => Need::Required,
             OnAgentDown::Deny => Need::Required,
             OnAgentDown::Allow if shows_limit(&record.limits) => Need::Wanted,
             OnAgentDown::Allow => Need::None,
@@ -127,29 +140,33 @@ impl Add<'_> {
 
     fn undo(&self, lease: Option<&Lease>) {
         let netns = Some(self.sandbox.reference.path.clone());
-        let hints = Hints { netns, lease: lease.cloned(), wired: false };
-        detach(&self.call.config.run_dir, &self.agent, self.key.id(), &hints);
+        let hints =
+            Hints { netns, lease: lease.cloned(), unreleased: Unreleased::Forget, wired: false };
+        detach(&self.call.config.run_dir, self.agent, &self.key, &hints);
     }
 
-    /// Writes the record, gets addresses, runs `wire`, and hands over to the
-    /// agent. If any step fails, all are undone.
-    fn wire<T>(
+    /// Writes the record, then runs `wire` and adds the extra interfaces. If
+    /// any step fails, all are undone.
+    fn transact<T>(
         &self,
         mut record: Record,
         lease: Option<&Lease>,
-        wire: impl FnOnce(Allocation) -> Result<T>,
+        wire: impl FnOnce(&mut Record) -> Result<T>,
     ) -> Result<T> {
-        let run_dir = &self.call.config.run_dir;
-        run_dir.save_record(&record)?;
-        let attempt = || {
-            let netns = &self.sandbox.reference.path;
-            let allocation = lease.map(|lease| ipam::allocate(run_dir, lease, netns));
-            let outcome = wire(allocation.transpose()?.unwrap_or_default())?;
-            record.phase = Phase::Ready;
-            run_dir.save_record(&record)?;
-            self.agent.apply(record.id(), self.need(&record))?;
-            Ok(outcome)
-        };
-        attempt().inspect_err(|_| self.undo(lease))
+        self.call.config.run_dir.save_record(&record)?;
+        (wire(&mut record).and_then(|outcome| self.add_extras().map(|()| outcome)))
+            .inspect_err(|_| self.undo(lease))
+    }
+
+    fn allocate(&self, lease: Option<&Lease>) -> Result<Allocation> {
+        let (run_dir, netns) = (&self.call.config.run_dir, &self.sandbox.reference.path);
+        lease.map_or_else(|| Ok(Allocation::default()), |it| ipam::allocate(run_dir, it, netns))
+    }
+
+    /// Tells the agent that the interface is there to be served.
+    fn hand_over(&self, record: &mut Record) -> Result<()> {
+        record.phase = Phase::Ready;
+        self.call.config.run_dir.save_record(record)?;
+        self.agent.apply(record.id(), self.need(record))
     }
 }

@@ -1,18 +1,21 @@
 //! The network config on standard input. Parsing touches nothing, so a bad
 //! config changes nothing.
 
+pub mod bond;
 pub mod limits;
 
 use std::{io::Read, path::PathBuf};
 
 use weir_api::{
+    bond::VlanId,
+    bond_keys::read_mtu,
     json::{self, Object, Value},
-    names::{Mac, NetworkName},
+    names::{Mac, NetworkName, UplinkName},
     paths::{DEFAULT_RUN_DIR, RunDir},
-    text::without_bom,
+    text::{Quoted, without_bom},
 };
 
-use self::limits::Limits;
+use self::{bond::BondConfig, limits::Limits};
 use crate::{
     error::{Code, Result},
     version::Version,
@@ -58,7 +61,16 @@ pub struct IpamConfig {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Wiring {
     Chained,
-    Routed { mtu: Option<u32>, mac: Option<Mac> },
+    Routed(Interface),
+    Bonded(Box<BondConfig>, Interface),
+    Uplink(UplinkName, Option<VlanId>, Interface),
+}
+
+/// What a config asks of an interface that Weir makes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Interface {
+    pub mtu: Option<u32>,
+    pub mac: Option<Mac>,
 }
 
 /// A config that is known to be a JSON object. DEL, which has to work with a
@@ -176,20 +188,35 @@ impl<'a> Document<'a> {
     }
 
     fn wiring(&self, has_ipam: bool) -> Result<Wiring> {
+        let (root, role) = (&self.root, self.role());
+        if role == Role::Bandwidth {
+            return Ok(Wiring::Chained);
+        }
+        let interface = || json::Result::Ok(Interface { mtu: read_mtu(root)?, mac: self.mac()? });
+        if let Some(uplink) = root.get("uplink") {
+            if root.get("links").is_some() {
+                return Err(uplink.error("cannot be combined with links").into());
+            }
+            let vlan = root.read("vlan", VlanId::read)?.flatten();
+            return Ok(Wiring::Uplink(uplink.parse()?, vlan, interface()?));
+        }
+        // bond-cni ignores the key, so a config for it may well have one.
+        if let Some(vlan) = root.get("vlan").filter(|_| role == Role::Weir) {
+            return Err(vlan
+                .error(format_args!("{} needs an uplink", Quoted(&vlan.scalar())))
+                .into());
+        }
+        if role == Role::Bond || root.get("links").is_some() {
+            return Ok(Wiring::Bonded(Box::new(BondConfig::parse(root)?), interface()?));
+        }
         if !has_ipam || self.prev_result().is_some() {
             return Ok(Wiring::Chained);
         }
-        if self.root.read("ipMasq", Value::flag)? == Some(true) {
+        if root.read("ipMasq", Value::flag)? == Some(true) {
             return Err(Code::UNSUPPORTED
                 .because("ipMasq: true is not supported; chain weir behind ptp to masquerade"));
         }
-        Ok(Wiring::Routed { mtu: self.mtu()?, mac: self.mac()? })
-    }
-
-    /// Zero means the default.
-    fn mtu(&self) -> json::Result<Option<u32>> {
-        let value = self.root.get("mtu").filter(|value| value.whole() != Some(0));
-        value.map(|value| value.number(68..=65535)).transpose()
+        Ok(Wiring::Routed(interface()?))
     }
 
     /// The `mac` capability.

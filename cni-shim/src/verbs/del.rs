@@ -40,8 +40,9 @@ pub fn del(environment: &Environment, document: Result<Document<'_>>) -> Result<
         netns: environment.netns().ok(),
         lease: plugin.map_err(warn).ok().flatten().map(|plugin| ipam::lease(&key, plugin)),
         wired: document.may_wire(),
+        ..Hints::default()
     };
-    detach(&run_dir, &Agent::new(&run_dir), key.id(), &hints);
+    detach(&run_dir, &Agent::new(&run_dir), &key, &hints);
     Ok(())
 }
 

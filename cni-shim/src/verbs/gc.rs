@@ -3,11 +3,12 @@
 use std::collections::HashSet;
 
 use weir_api::{json::Value, record::Kind};
+use weir_net::teardown;
 
 use super::Call;
 use crate::{
     agent::Agent,
-    detach::{Hints, detach},
+    detach::{Hints, agent_dirs, detach},
     env::Key,
     error::{Result, warn},
     ipam,
@@ -40,9 +41,12 @@ pub fn gc(call: &Call<'_>) -> Result<()> {
             && !valid.contains(&(key.container_id.to_string(), key.interface.to_string()))
         {
             let lease = plugin.clone().ok().flatten().map(|plugin| ipam::lease(&key, plugin));
-            detach(run_dir, &agent, id, &Hints { lease, ..Hints::default() });
+            detach(run_dir, &agent, &key, &Hints { lease, ..Hints::default() });
         }
     }
+    teardown::release_orphaned_leases(run_dir, &agent_dirs(run_dir).state_dir)
+        .iter()
+        .for_each(warn);
     if let Some(plugin) = plugin? {
         weir_net::ipam::run(&plugin, "GC", &[])?;
     }

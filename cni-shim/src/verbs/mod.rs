@@ -12,7 +12,7 @@ use weir_api::lease::{IpamPlugin, Lease};
 use crate::{
     agent::Agent,
     attach,
-    config::{self, Config, Document, OnAgentDown},
+    config::{self, Config, Document, OnAgentDown, Wiring, bond::Datapath},
     env::{Environment, Key, Verb},
     error::{Code, Result},
     ipam,
@@ -38,8 +38,13 @@ impl Call<'_> {
     }
 
     /// Whether ADD fails without the agent.
-    fn requires_agent(&self) -> bool {
-        self.config.on_agent_down == OnAgentDown::Deny
+    pub fn requires_agent(&self) -> bool {
+        let in_ebpf = match &self.config.wiring {
+            Wiring::Chained | Wiring::Routed(_) => false,
+            Wiring::Bonded(bond, _) => bond.datapath != Datapath::Kernel,
+            Wiring::Uplink(..) => true,
+        };
+        in_ebpf || self.config.on_agent_down == OnAgentDown::Deny
     }
 
     fn since(&self, first: Version, verb: &str) -> Result<&Self> {

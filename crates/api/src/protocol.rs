@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    names::{AttachmentId, IfName, PodName},
+    bond::VlanId,
+    names::{AttachmentId, IfName, PodName, UplinkName},
     rate::{Limit, PerDirection},
     text::Quoted,
 };
@@ -70,6 +71,19 @@ pub enum Request {
     Unset { target: Target },
     /// Holds `()`.
     Bypass { on: bool },
+    /// May a pod of this namespace use this uplink and VLAN? Holds an
+    /// [`UplinkGrant`].
+    Uplink { uplink: UplinkName, vlan: Option<VlanId>, namespace: String },
+    /// Which interfaces does the pod's `weir/interfaces` ask for? Without
+    /// `annotation`, the agent takes it from the API server. Holds a list of
+    /// [`crate::interfaces::ExtraInterface`].
+    Interfaces { pod: Option<PodName>, pod_uid: Option<String>, annotation: Option<String> },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct UplinkGrant {
+    /// The largest MTU that every link of the uplink carries.
+    pub mtu: u32,
 }
 
 /// Interfaces of one pod.

@@ -2,10 +2,12 @@
 //! Everything here is synchronous, and nothing runs `ip` or `tc`.
 
 pub mod address;
+pub mod bond;
 pub mod ends;
 mod error;
 pub mod ipam;
 pub mod link;
+pub mod member;
 pub mod netlink;
 pub mod netns;
 pub mod route;

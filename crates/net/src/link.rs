@@ -37,12 +37,23 @@ impl fmt::Display for IfIndex {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct NetnsId(u32);
 
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Hardware {
+    Ethernet,
+    InfiniBand,
+    #[default]
+    Other,
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Link {
     pub index: IfIndex,
     pub name: String,
     /// The driver of a virtual link, such as `veth`.
     pub kind: Option<String>,
+    pub hardware: Hardware,
+    pub alias: String,
+    pub arp: bool,
     /// Absent for links that are not Ethernet.
     pub mac: Option<Mac>,
     pub mtu: u32,
@@ -70,12 +81,23 @@ impl Link {
         let mut link = Self {
             index: IfIndex(body.field(4)),
             up: body.field(8) & libc::IFF_UP as u32 != 0,
+            arp: body.field(8) & libc::IFF_NOARP as u32 == 0,
+            hardware: match body
+                .bytes()
+                .get(2..4)
+                .map_or(0, |it| u16::from_ne_bytes([it[0], it[1]]))
+            {
+                libc::ARPHRD_ETHER => Hardware::Ethernet,
+                libc::ARPHRD_INFINIBAND => Hardware::InfiniBand,
+                _ => Hardware::Other,
+            },
             ..Self::default()
         };
         for (kind, value) in body.attributes(16) {
             let number = netlink::number(value);
             match kind {
                 libc::IFLA_IFNAME => link.name = netlink::text(value),
+                libc::IFLA_IFALIAS => link.alias = netlink::text(value),
                 libc::IFLA_ADDRESS => link.mac = value.try_into().ok().map(Mac),
                 libc::IFLA_MTU => link.mtu = number.unwrap_or_default(),
                 libc::IFLA_CARRIER => link.carrier = value == [1],

@@ -26,3 +26,8 @@ pub fn set(key: &str, value: &str) -> Result<()> {
 pub fn ipv6(link: &str, setting: &str) -> String {
     format!("ipv6/conf/{link}/{setting}")
 }
+
+/// The key of one link's IPv4 setting.
+pub fn ipv4(link: &str, setting: &str) -> String {
+    format!("ipv4/conf/{link}/{setting}")
+}

@@ -5,38 +5,110 @@
 use std::{io, path::Path};
 
 use weir_api::{
+    bond::{BondRecord, Member},
     lease::Leases,
     names::AttachmentId,
     paths::RunDir,
     record::{Kind, Record},
 };
 
-use crate::{NetError, Result, ipam, netlink::Netlink, netns::Netns, veth};
+use crate::{
+    NetError, Result, ipam,
+    link::Link,
+    member::{self, Mark},
+    netlink::Netlink,
+    netns::Netns,
+    veth,
+};
 
-/// Removes the links that ADD made, whether or not the namespace still exists.
+/// Removes the links that ADD made and gives back those that it claimed,
+/// whether or not the namespace still exists.
 pub fn unwire(record: &Record) -> Vec<NetError> {
-    if matches!(record.kind, Kind::Chained | Kind::Adopted) {
-        return Vec::new();
+    let id = record.id();
+    let bond = match &record.kind {
+        Kind::Chained | Kind::Adopted => return Vec::new(),
+        Kind::Routed { .. } => return errors([on_host(|host| delete_pair(host, id))]),
+        Kind::Bonded(bond) => &**bond,
+    };
+    let (pod, found) = match Netns::find(&record.netns) {
+        Ok(pod) => (pod, Ok(())),
+        Err(error) => (None, Err(error)),
+    };
+    let in_pod = |work: &dyn Fn(&Netlink) -> Result<()>| {
+        pod.as_ref().map_or(Ok(()), |pod| work(&pod.netlink()?))
+    };
+    let mut errors = errors(match bond {
+        BondRecord::Links { .. } => [found, in_pod(&|pod| delete_pair(pod, id))],
+        BondRecord::Kernel { .. } => [
+            found,
+            in_pod(&|pod| delete_if("bond", pod, pod.link_by_name(record.interface.as_str())?)),
+        ],
+        BondRecord::Uplink { route_table, .. } => [
+            on_host(|host| delete_pair(host, id)),
+            found.and(route_table.map_or(Ok(()), |table| in_pod(&|pod| pod.delete_rules(table)))),
+        ],
+    });
+    if !bond.members().is_empty() {
+        errors.extend(return_members(id, pod.as_ref(), bond.members()));
     }
-    let mut errors = Vec::new();
-    let netns = Netns::find(&record.netns).map_err(|error| errors.push(error)).ok().flatten();
-    errors.extend(unwire_unrecorded(record.id(), netns.as_ref()));
     errors
 }
 
-/// Does the same for an attachment whose record is lost or damaged.
+/// Does the same for an attachment whose record is lost or damaged, by the
+/// links' names and marks.
 pub fn unwire_unrecorded(id: AttachmentId, pod: Option<&Netns>) -> Vec<NetError> {
-    let sockets = [Some(Netlink::open()), pod.map(Netns::netlink)];
-    (sockets.into_iter().flatten())
-        .filter_map(|netlink| netlink.and_then(|netlink| delete_pair(&netlink, id)).err())
+    let in_pod = |pod: &Netns| {
+        let pod = pod.netlink()?;
+        delete_pair(&pod, id)?;
+        let is_ours = |link: &Link| Mark::of(link).is_some_and(|mark| mark.owner == id);
+        match pod.links()?.into_iter().find(is_ours).and_then(|member| member.controller) {
+            Some(bond) => delete_if("bond", &pod, pod.link_by_index(bond)?),
+            None => Ok(()),
+        }
+    };
+    let mut errors = errors([on_host(|host| delete_pair(host, id)), pod.map_or(Ok(()), in_pod)]);
+    errors.extend(return_members(id, pod, &[]));
+    errors
+}
+
+/// Restores the links in `netns` that are still marked by a bond whose record
+/// or namespace is gone. A dead pod's NICs can return to the host long after
+/// its record was swept.
+pub fn restore_strays(run_dir: &RunDir, netns: &Netns) -> Vec<NetError> {
+    let is_stray = |mark: &Mark| match run_dir.load_record(mark.owner) {
+        Ok(Some(record)) => matches!(Netns::find(&record.netns), Ok(None)),
+        Ok(None) => true,
+        Err(_) => false,
+    };
+    member::give_back(netns, None, is_stray, &[]).unwrap_or_else(|error| vec![error])
+}
+
+fn return_members(id: AttachmentId, pod: Option<&Netns>, recorded: &[Member]) -> Vec<NetError> {
+    let host = match Netns::current() {
+        Ok(host) => host,
+        Err(error) => return vec![error],
+    };
+    let turns = pod.map(|pod| (pod, Some(&host))).into_iter().chain([(&host, None)]);
+    turns
+        .map(|(netns, home)| member::give_back(netns, home, |mark| mark.owner == id, recorded))
+        .flat_map(|outcome| outcome.unwrap_or_else(|error| vec![error]))
         .collect()
 }
 
+fn errors(outcomes: impl IntoIterator<Item = Result<()>>) -> Vec<NetError> {
+    outcomes.into_iter().filter_map(Result::err).collect()
+}
+
+fn on_host(work: impl FnOnce(&Netlink) -> Result<()>) -> Result<()> {
+    work(&Netlink::open()?)
+}
+
 fn delete_pair(netlink: &Netlink, id: AttachmentId) -> Result<()> {
-    match netlink.link_by_name(veth::outer_name(id).as_str())? {
-        Some(link) if link.is_kind("veth") => netlink.delete_link(&link),
-        _ => Ok(()),
-    }
+    delete_if("veth", netlink, netlink.link_by_name(veth::outer_name(id).as_str())?)
+}
+
+fn delete_if(kind: &str, netlink: &Netlink, link: Option<Link>) -> Result<()> {
+    link.filter(|link| link.is_kind(kind)).map_or(Ok(()), |link| netlink.delete_link(&link))
 }
 
 /// Releases the attachment's lease, if the state dir holds one. The file stays

@@ -4,7 +4,10 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
-use weir_api::names::{AttachmentId, IfName};
+use weir_api::{
+    interfaces::Policy,
+    names::{AttachmentId, IfName},
+};
 
 use crate::{
     Result, address::Subnet, link::Link, netlink::Netlink, netns::Netns, route::Route, sysctl,
@@ -36,8 +39,12 @@ impl Ip {
 
 impl Addressing {
     /// The addresses of `other`'s family.
-    pub fn ips_like(&self, other: IpNet) -> impl Iterator<Item = &Ip> {
+    fn ips_like(&self, other: IpNet) -> impl Iterator<Item = &Ip> {
         self.ips.iter().filter(move |ip| ip.address.addr().is_ipv4() == other.addr().is_ipv4())
+    }
+
+    pub fn has_like(&self, other: IpNet) -> bool {
+        self.ips_like(other).next().is_some()
     }
 
     fn has_ipv6(&self) -> bool {
@@ -65,14 +72,49 @@ fn enable_ipv6(netns: &Netns, name: &IfName) -> Result<()> {
     })?
 }
 
-/// Brings up an interface that has its subnets on its link.
+/// Brings up a bond. It does not probe for duplicate addresses, since a switch
+/// would send the probe back to it on a standby link.
+pub fn bring_up(netns: &Netns, name: &IfName) -> Result<()> {
+    netns.run(|| sysctl::set(&sysctl::ipv6(name.as_str(), "accept_dad"), "0"))??;
+    let pod = netns.netlink()?;
+    pod.set_up(&pod.existing_link(name)?)
+}
+
+/// Lets several of a pod's interfaces share a subnet: this one answers ARP for
+/// its own addresses only, and takes packets whose replies leave by another.
+pub fn answer_for_itself(netns: &Netns, name: &IfName) -> Result<()> {
+    netns.run(|| {
+        [("arp_ignore", "1"), ("arp_announce", "2"), ("rp_filter", "2")]
+            .iter()
+            .try_for_each(|(key, value)| sysctl::set(&sysctl::ipv4(name.as_str(), key), value))
+    })?
+}
+
+/// Keeps the traffic from the link's addresses on the link, for its own subnets
+/// and for the policy's routes.
+pub fn add_policy(
+    netns: &Netns,
+    link: &Link,
+    addressing: &Addressing,
+    policy: &Policy,
+) -> Result<()> {
+    let (pod, table) = (netns.netlink()?, Some(policy.table));
+    for ip in &addressing.ips {
+        pod.add_route(link, &Route { table, ..Route::to(ip.address) })?;
+        pod.add_rule(ip.address.addr(), policy.table)?;
+    }
+    policy.routes.iter().try_for_each(|(destination, gateway)| {
+        pod.add_route(link, &Route { table, gateway: Some(*gateway), ..Route::to(*destination) })
+    })
+}
+
+/// Addresses an interface that is up, and has its subnets on its link.
 pub fn configure(netns: &Netns, name: &IfName, addressing: &Addressing) -> Result<Link> {
     let pod = netns.netlink()?;
     let link = pod.existing_link(name)?;
     if addressing.has_ipv6() {
         enable_ipv6(netns, name)?;
     }
-    pod.set_up(&link)?;
     for ip in &addressing.ips {
         pod.add_address(&link, ip.address, Subnet::OnLink)?;
     }
