@@ -4,6 +4,7 @@
 
 mod entry;
 mod inbox;
+mod networks;
 mod overrides;
 mod queue;
 mod records;

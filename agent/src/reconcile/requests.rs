@@ -38,6 +38,14 @@ impl Reconciler {
                 warn!(on, "bypass changed");
                 encode(self.kernel.maps.set_bypass(on).map_err(failed)?)
             }
+            Request::Uplink { uplink, vlan, namespace } => {
+                encode(self.grant_uplink(&uplink, vlan, &namespace)?)
+            }
+            Request::Interfaces { pod, pod_uid, annotation } => encode(self.plan_interfaces(
+                pod.as_ref(),
+                pod_uid.as_deref(),
+                annotation.as_deref(),
+            )?),
             Request::Status => encode(self.view.status().map_err(failed)?),
             Request::List => encode(self.view.listing().map_err(failed)?),
         }
