@@ -76,19 +76,18 @@ fn private_apt(dir: &Path) -> Result<Vec<String>> {
     Ok(options.into())
 }
 
-/// The user's choice, or else the Debian mirrors that the machine uses, or else
-/// the one that `debootstrap` would use.
-fn mirrors() -> Result<Vec<(String, String)>> {
-    if let Ok(uri) = env::var(MIRROR) {
-        return Ok(vec![(uri, SUITE.to_owned())]);
-    }
+/// The user's choice, or else the Debian mirror that the machine uses, or else
+/// the one that `debootstrap` would use. Only the security archive has 6.12.
+fn mirrors() -> Result<[(String, String); 2]> {
     let targets = ["indextargets", "--format", "$(LABEL) $(REPO_URI)"];
     let targets = Command::new("apt-get").args(targets).text()?;
-    let labelled = |label| targets.lines().find_map(|line| line.strip_prefix(label));
-    let main = labelled("Debian ").map_or_else(default_mirror, |uri| Ok(uri.to_owned()))?;
-    let security =
-        labelled("Debian-Security ").map(|uri| (uri.into(), format!("{SUITE}-security")));
-    Ok([(main, SUITE.to_owned())].into_iter().chain(security).collect())
+    let own = |label| targets.lines().find_map(|line| line.strip_prefix(label)).map(str::to_owned);
+    let (main, security) = match env::var(MIRROR) {
+        Ok(uri) => (uri, None),
+        Err(_) => (own("Debian ").map_or_else(default_mirror, Ok)?, own("Debian-Security ")),
+    };
+    let security = security.unwrap_or_else(|| format!("{}-security", main.trim_end_matches('/')));
+    Ok([(main, SUITE.to_owned()), (security, format!("{SUITE}-security"))])
 }
 
 fn default_mirror() -> Result<String> {
