@@ -1,10 +1,14 @@
 //! The end-to-end tests: one module for each area, each with a list of cases.
 
+mod clients;
+mod demo;
 mod rig;
 mod shaping;
 
 fn main() {
     let mut cases = Vec::new();
+    cases.extend(clients::cases());
+    cases.extend(demo::cases());
     cases.extend(rig::cases());
     cases.extend(shaping::cases());
     weir_tests::harness::main(cases)

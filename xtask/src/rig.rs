@@ -14,6 +14,9 @@ use crate::{
 /// Tells the rig where it runs.
 pub const STAGE: &str = "WEIR_TEST_STAGE";
 
+const PROGRAMS: [&str; 6] =
+    ["weir", "weir-agent", "weirctl", "weir-e2e", "weir-bench", "weir-demo"];
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Profile {
     Dev,
@@ -32,7 +35,7 @@ impl Profile {
         // Always the whole workspace: another choice of packages would change
         // the dependencies' features, and rebuild them. Naming the programs
         // spares this one.
-        let programs = ["weir", "weir-agent", "weirctl", name].map(|name| format!("--bin={name}"));
+        let programs = PROGRAMS.map(|name| format!("--bin={name}"));
         cargo("build --workspace --profile").arg(profile).args(programs).run()?;
         Ok(target_dir().join(dir).join(name).to_string_lossy().into_owned())
     }
