@@ -1,0 +1,34 @@
+//! `weirctl status`
+
+use anyhow::Result;
+use weir_api::{protocol::Request, status::NodeStatus};
+
+use crate::Context;
+
+pub fn run(context: &Context) -> Result<()> {
+    let status: NodeStatus = context.agent.ask(Request::Status)?;
+    context.out.show(&status, || lines(&status))
+}
+
+fn lines(status: &NodeStatus) -> Vec<String> {
+    let state = if status.ready { "ready" } else { "starting" };
+    let bypass =
+        if status.bypass { "ON: no limit holds until `weirctl bypass off`" } else { "off" };
+    let problems = match status.problems.len() {
+        0 => "none".to_owned(),
+        count => count.to_string(),
+    };
+    let facts = [
+        ("Agent:", format!("{state}, version {}", status.version)),
+        ("Mode:", status.mode.to_string()),
+        ("Bypass:", bypass.to_owned()),
+        ("Pacer:", status.pacer.to_string()),
+        ("Attach:", status.attach.to_string()),
+        ("Pins:", status.bpf_dir.display().to_string()),
+        ("Interfaces:", format!("{}, {} with a limit", status.attachments, status.limited)),
+        ("Problems:", problems),
+    ];
+    (facts.iter().map(|(name, value)| format!("{name:13}{value}")))
+        .chain(status.problems.iter().map(|problem| format!("  - {problem}")))
+        .collect()
+}
