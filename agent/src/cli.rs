@@ -1,9 +1,14 @@
 //! The command line.
 
-use std::{net::SocketAddr, path::PathBuf};
+use std::{
+    net::{AddrParseError, SocketAddr},
+    path::PathBuf,
+};
 
 use clap::{Args, Parser, Subcommand};
 use weir_api::paths::{self, BpfDir, RunDir};
+
+use crate::install::{InstallArgs, hook::Hook, uninstall::UninstallArgs};
 
 /// Weir's node agent: shapes, counts and fails over pod traffic in eBPF.
 #[derive(Debug, Parser)]
@@ -20,6 +25,13 @@ pub struct Cli {
 pub enum Command {
     /// Serve this node until stopped. Traffic and limits carry on without the agent.
     Run(RunArgs),
+    /// Put the plugin on this node, and chain it behind the primary CNI
+    Install(InstallArgs),
+    /// Restore the CNI config, and free running pods of Weir's programs and qdiscs
+    Uninstall(UninstallArgs),
+    /// For the Helm chart's hooks
+    #[command(subcommand, hide = true)]
+    Hook(Hook),
 }
 
 #[derive(Debug, Args)]
@@ -31,7 +43,8 @@ pub struct RunArgs {
         long,
         env = "WEIR_LISTEN",
         default_value = "127.0.0.1:9718",
-        value_name = "ADDRESS:PORT"
+        value_name = "ADDRESS:PORT",
+        value_parser = parse_listen
     )]
     pub listen: SocketAddr,
     /// The node config, in YAML or JSON. It is read again when it changes.
@@ -64,4 +77,13 @@ impl Dirs {
     pub fn bpf(&self) -> BpfDir {
         BpfDir(self.bpf_dir.clone())
     }
+}
+
+/// Also takes an IPv6 address without brackets, which is how Kubernetes gives
+/// the node's.
+fn parse_listen(text: &str) -> Result<SocketAddr, AddrParseError> {
+    text.parse().or_else(|error| match text.rsplit_once(':') {
+        Some((address, port)) => format!("[{address}]:{port}").parse(),
+        None => Err(error),
+    })
 }

@@ -15,7 +15,7 @@ use weir_api::{names::AttachmentId, paths::BpfDir};
 
 pub use self::{
     feeds::Feeds,
-    hooks::{Attached, HookPoint, Position},
+    hooks::{Attached, HookPoint, Position, unpin},
     load::prepare_bpf_dir,
     maps::Maps,
     probe::Features,

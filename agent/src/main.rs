@@ -3,6 +3,7 @@
 mod cli;
 mod cluster;
 mod config;
+mod install;
 mod kernel;
 mod limits;
 mod reconcile;
@@ -27,6 +28,9 @@ fn main() -> ExitCode {
         .init();
     let outcome = match cli.command {
         Command::Run(args) => run::run(args),
+        Command::Install(args) => install::install(&args),
+        Command::Uninstall(args) => install::uninstall::uninstall(&args),
+        Command::Hook(hook) => install::hook::run(hook),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -1,6 +1,11 @@
 //! `weir-agent run`: starts the parts, and waits for a signal.
 
-use std::{fs::File, path::Path, sync::Arc, thread};
+use std::{
+    fs::{File, TryLockError},
+    path::Path,
+    sync::Arc,
+    thread,
+};
 
 use anyhow::{Context, Result, anyhow, bail};
 use nix::{
@@ -14,6 +19,7 @@ use weir_api::store::{self, AgentDirs};
 use crate::{
     cli::{Dirs, RunArgs},
     config::ConfigFile,
+    install::keeper,
     kernel::{self, Kernel, Maps},
     reconcile::Reconciler,
     serve::{self, Service},
@@ -35,6 +41,12 @@ impl SoleAgent {
         kernel::prepare_bpf_dir(&dirs.bpf())?;
         Ok(Self { _locks: [run_lock, lock(&dirs.bpf_dir)?] })
     }
+}
+
+/// Whether an agent holds these folders.
+pub fn is_running(dirs: &Dirs) -> bool {
+    let is_held = |dir: File| matches!(dir.try_lock(), Err(TryLockError::WouldBlock));
+    [&dirs.run_dir, &dirs.bpf_dir].into_iter().any(|dir| File::open(dir).is_ok_and(is_held))
 }
 
 fn lock(dir: &Path) -> Result<Flock<File>> {
@@ -81,6 +93,7 @@ async fn serve_until_signal(args: RunArgs) -> Result<()> {
         reconciler.run();
     })?;
 
+    keeper::spawn(args.dirs.state_dir.clone(), view.clone())?;
     let service = Service { view, inbox: inbox.clone() };
     tokio::spawn(serve::http::serve(http, service.view.clone()));
     tokio::spawn(serve::socket::serve(socket, service));

@@ -2,6 +2,7 @@
 
 mod clients;
 mod demo;
+mod install;
 mod rig;
 mod shaping;
 
@@ -9,6 +10,7 @@ fn main() {
     let mut cases = Vec::new();
     cases.extend(clients::cases());
     cases.extend(demo::cases());
+    cases.extend(install::cases());
     cases.extend(rig::cases());
     cases.extend(shaping::cases());
     weir_tests::harness::main(cases)

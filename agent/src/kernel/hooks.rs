@@ -167,7 +167,7 @@ impl Kernel {
 }
 
 /// Detaches and removes a pinned link, if there is one.
-pub(super) fn unpin(path: &Path) -> io::Result<()> {
+pub fn unpin(path: &Path) -> io::Result<()> {
     let Some(link) = sys::open_pin(path)? else { return Ok(()) };
     // Some kinds of link cannot be told to, and detach when their pin goes.
     let _ = sys::detach(link.as_fd());

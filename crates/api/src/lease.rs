@@ -52,6 +52,10 @@ impl Leases {
         Self(state_dir.join("leases"))
     }
 
+    pub fn dir(&self) -> &Path {
+        &self.0
+    }
+
     fn path(&self, id: AttachmentId) -> PathBuf {
         self.0.join(format!("{id}.json"))
     }

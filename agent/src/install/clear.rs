@@ -1,0 +1,77 @@
+//! Takes what the agent made out of the kernel and off the disk.
+
+use std::{fs, io, path::Path};
+
+use anyhow::{Context, Result};
+use weir_api::{
+    lease::Leases,
+    record::{Kind, Record},
+    store,
+};
+use weir_net::{netlink::Netlink, netns::Netns, tc, teardown};
+
+use super::uninstall::Failures;
+use crate::{cli::Dirs, kernel, run::SoleAgent};
+
+/// The files that the agent keeps at the top of the run dir.
+const RUN_FILES: [&str; 4] =
+    ["agent.json", "agent.sock", "last-good-config.json", "overrides.json"];
+
+/// Frees every pod of Weir's programs, qdiscs and ifbs. Bonds are taken apart;
+/// every other interface keeps working.
+pub fn pods(_sole: &SoleAgent, dirs: &Dirs, failures: &mut Failures) {
+    let run_dir = dirs.run();
+    // The programs go first: without its qdisc, a pod's packets would be policed.
+    failures.note(unpin_all(&dirs.bpf().all_links()).context("cannot detach the programs"));
+    for id in failures.note(run_dir.record_ids()).unwrap_or_default() {
+        let record = run_dir.load_record(id).inspect_err(|error| eprintln!("warning: {error}"));
+        let freed = record.ok().flatten().as_ref().map_or(Ok(()), free);
+        // The record of a pod that could not be freed stays, for another try.
+        failures.note(freed.and_then(|()| Ok(run_dir.remove_record(id)?)));
+    }
+    failures.note(remove_tree(&dirs.bpf().maps()));
+    // The host's IPAM plugins may not run here, which is no reason to stay installed.
+    for error in teardown::release_orphaned_leases(&run_dir, &dirs.state_dir) {
+        eprintln!("warning: {error}");
+    }
+}
+
+fn free(record: &Record) -> Result<()> {
+    let free = || {
+        if let Some(netns) = Netns::find(&record.netns)? {
+            tc::strip(&Netlink::open()?, &netns, &record.interface)?;
+        }
+        let is_bonded = matches!(record.kind, Kind::Bonded(_));
+        is_bonded.then(|| teardown::unwire(record).pop()).flatten().map_or(Ok(()), Err)
+    };
+    free().with_context(|| format!("cannot free {} of {}", record.interface, record.pod_name()))
+}
+
+fn unpin_all(dir: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(dir)? {
+        let path = entry?.path();
+        if path.is_dir() { unpin_all(&path) } else { kernel::unpin(&path) }?;
+    }
+    fs::remove_dir(dir)
+}
+
+/// Removes Weir's own files, and each folder that is then empty. A folder that
+/// a flag names may hold someone else's too.
+pub fn folders(dirs: &Dirs) -> Result<()> {
+    remove_tree(&dirs.run().records())?;
+    for name in RUN_FILES {
+        store::remove(&dirs.run_dir.join(name))?;
+    }
+    let leases = Leases::in_state_dir(&dirs.state_dir);
+    for dir in [leases.dir(), &dirs.state_dir, &dirs.run_dir, &dirs.bpf_dir] {
+        fs::remove_dir(dir).ok();
+    }
+    Ok(())
+}
+
+fn remove_tree(dir: &Path) -> Result<()> {
+    match fs::remove_dir_all(dir) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        outcome => outcome.with_context(|| format!("cannot remove {}", dir.display())),
+    }
+}

@@ -1,0 +1,158 @@
+//! `weir-agent uninstall`: leaves the node as it was, with its pods talking.
+//! It needs no working agent, and can be repeated after a failure.
+
+use std::{
+    os::unix::net::UnixStream,
+    path::Path,
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::{
+    sys::{
+        signal::{Signal, kill},
+        socket::{getsockopt, sockopt::PeerCredentials},
+    },
+    unistd::Pid,
+};
+use weir_api::{
+    record::Kind,
+    store::{self, AgentDirs},
+    text::Printable,
+};
+use weir_install::{PLUGIN, Setup, binary, conf_dir};
+use weir_net::netns::Netns;
+
+use super::{CniDirs, clear, plugin_source};
+use crate::{
+    cli::Dirs,
+    run::{self, SoleAgent},
+};
+
+/// Covers an agent's pod that is still being deleted.
+const AGENT_PATIENCE: Duration = Duration::from_secs(60);
+/// How many bonded pods a refusal names.
+const NAMED: usize = 10;
+
+#[derive(Debug, clap::Args)]
+pub struct UninstallArgs {
+    #[command(flatten)]
+    cni: CniDirs,
+    /// Go on although pods use bonds, and cut those links
+    #[arg(long)]
+    force: bool,
+    /// Change nothing, and fail if pods use bonds
+    #[arg(long)]
+    check: bool,
+    /// Leave the plugin's file: CRI-O and Multus call it to delete a pod that started under Weir
+    #[arg(long)]
+    keep_binary: bool,
+    #[command(flatten)]
+    dirs: Dirs,
+}
+
+/// What could not be undone. Each step goes on past these.
+#[derive(Default)]
+pub struct Failures(usize);
+
+impl Failures {
+    pub fn note<T, E: Into<anyhow::Error>>(&mut self, outcome: Result<T, E>) -> Option<T> {
+        let report = |error: E| {
+            eprintln!("error: {:#}", error.into());
+            self.0 += 1;
+        };
+        outcome.map_err(report).ok()
+    }
+}
+
+pub fn uninstall(args: &UninstallArgs) -> Result<()> {
+    let mut dirs = args.dirs.clone();
+    if let Ok(Some(announced)) = store::load::<AgentDirs>(&dirs.run().agent_dirs()) {
+        dirs.bpf_dir = announced.bpf_dir;
+    }
+    if !args.force {
+        refuse_while_bonded(&dirs)?;
+    }
+    if args.check {
+        return Ok(());
+    }
+    let recorded = Setup::load(&dirs.state_dir).inspect_err(|error| eprintln!("warning: {error}"));
+    let setup = args.cni.resolve(recorded.ok().flatten())?;
+    let has_run = dirs.run_dir.exists() || dirs.bpf_dir.exists();
+    let sole = has_run.then(|| stop_agent(&dirs)).transpose()?;
+
+    // The config goes first and the plugin last, so that a pod can start at
+    // every moment.
+    let mut failures = Failures::default();
+    let may_be_called = setup.conf_dir.as_ref().is_some_and(|dir| restore(dir, &mut failures));
+    if let Some(sole) = &sole {
+        clear::pods(sole, &dirs, &mut failures);
+    }
+    for dir in setup.bin_dirs.iter().filter(|_| !args.keep_binary) {
+        failures.note(remove_plugin(dir, may_be_called));
+    }
+    let Failures(count) = failures;
+    ensure!(count == 0, "{count} steps failed; run it again when their causes are mended");
+    Setup::remove(&dirs.state_dir)?;
+    clear::folders(&dirs)
+}
+
+fn refuse_while_bonded(dirs: &Dirs) -> Result<()> {
+    let run_dir = dirs.run();
+    let mut bonds: Vec<String> = (run_dir.record_ids()?.into_iter())
+        .filter_map(|id| run_dir.load_record(id).ok().flatten())
+        .filter(|record| matches!(record.kind, Kind::Bonded(_)))
+        .filter(|record| !matches!(Netns::find(&record.netns), Ok(None)))
+        .map(|record| format!("{} ({})", record.pod_name(), record.interface))
+        .collect();
+    if bonds.is_empty() {
+        return Ok(());
+    }
+    bonds.sort();
+    if bonds.len() > NAMED {
+        let more = bonds.drain(NAMED..).count();
+        bonds.push(format!("and {more} more"));
+    }
+    bail!(
+        "bonds are in use by {}; delete those pods first, or give --force to cut their links",
+        Printable(&bonds.join(", "))
+    )
+}
+
+/// A running agent would put everything back.
+fn stop_agent(dirs: &Dirs) -> Result<SoleAgent> {
+    let start = Instant::now();
+    while run::is_running(dirs) && start.elapsed() < AGENT_PATIENCE {
+        let peer = UnixStream::connect(dirs.run().socket()).ok();
+        let peer = peer.and_then(|socket| getsockopt(&socket, PeerCredentials).ok());
+        // An agent in another PID namespace shows as 0, and is its owner's to stop.
+        if let Some(pid) = peer.map(|peer| peer.pid()).filter(|pid| *pid > 0) {
+            println!("stopping the agent, process {pid}");
+            kill(Pid::from_raw(pid), Signal::SIGTERM).ok();
+        }
+        thread::sleep(Duration::from_millis(200));
+    }
+    SoleAgent::claim(dirs).context("nothing was removed")
+}
+
+/// Returns whether a config may still name the plugin.
+fn restore(dir: &Path, failures: &mut Failures) -> bool {
+    let before = failures.0;
+    for outcome in failures.note(conf_dir::restore(dir)).unwrap_or_default() {
+        failures.note(outcome).inspect(|path| println!("{}: restored", path.display()));
+    }
+    let users = failures.note(conf_dir::users(dir)).unwrap_or_default();
+    for path in &users {
+        println!("{}: still names {PLUGIN}, so the plugin stays", path.display());
+    }
+    !users.is_empty() || failures.0 > before
+}
+
+fn remove_plugin(dir: &Path, may_be_called: bool) -> Result<()> {
+    binary::remove_aliases(dir)?;
+    if !may_be_called && binary::remove(&plugin_source()?, dir)? {
+        println!("{}: removed", dir.join(PLUGIN).display());
+    }
+    Ok(())
+}

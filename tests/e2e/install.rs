@@ -1,0 +1,161 @@
+//! `weir-agent install` and `uninstall`, and the agent's care of the conflist.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use weir_tests::{prelude::*, sandbox};
+
+const BIN_DIR: &str = "/run/rig/bin";
+const CONF_DIR: &str = "/run/rig/net.d";
+const CONFLIST: &str = "/run/rig/net.d/10-test.conflist";
+
+pub fn cases() -> Vec<Case> {
+    vec![
+        case!(bad_folders_are_named_and_good_ones_used).host_only(),
+        case!(the_agent_keeps_the_entry_and_follows_the_mode).host_only(),
+        case!(uninstall_frees_running_pods),
+    ]
+}
+
+pub fn plugin_types(path: &str) -> Result<Vec<String>> {
+    let list: Value = serde_json::from_str(&fs::read_to_string(path)?)?;
+    let plugins = list["plugins"].as_array().context("no plugins")?;
+    Ok(plugins.iter().filter_map(|plugin| plugin["type"].as_str().map(str::to_owned)).collect())
+}
+
+pub fn ensure_limited(from: &Ns, to: &Ns, limit: f64) -> Result<()> {
+    let rate = Tcp::lasting(secs(2)).run(from.to(to))?.received.mean();
+    ensure!(rate > 0.0 && rate < 1.15 * limit, "{rate:.0} bit/s under a limit of {limit}");
+    Ok(())
+}
+
+/// The named network namespace has no qdisc, filter or ifb of a shaper.
+pub fn ensure_no_shaper(namespace: &str) -> Result<()> {
+    let show = |tool, args: &[&str]| Command::new(tool).args(["-n", namespace]).args(args).text();
+    let qdiscs = show("tc", &["qdisc", "show"])?;
+    ensure!(qdiscs.lines().all(|line| line.contains("noqueue")), "in {namespace}: {qdiscs}");
+    let ifbs = show("ip", &["link", "show", "type", "ifb"])?;
+    ensure!(ifbs.is_empty(), "in {namespace}: {ifbs}");
+    Ok(())
+}
+
+/// All that the command printed, as the error if it failed.
+fn agent(args: &str) -> Result<String> {
+    let output = Command::new(binary("weir-agent")).args(args.split_whitespace()).output()?;
+    let printed = String::from_utf8([output.stdout, output.stderr].concat())?;
+    ensure!(output.status.success(), "{printed}");
+    Ok(printed)
+}
+
+fn install() -> Result<String> {
+    agent(&format!("install --cni-bin-dir {BIN_DIR} --cni-conf-dir {CONF_DIR}"))
+}
+
+/// Writes the primary CNI's file in place, and returns its text.
+fn write_primary() -> Result<String> {
+    let list = Conflist::new([conflist::ptp(conflist::ipam()), conflist::bandwidth()]);
+    let text = format!("{:#}\n", list.to_json());
+    fs::create_dir_all(CONF_DIR)?;
+    fs::write(CONFLIST, &text)?;
+    Ok(text)
+}
+
+fn wait_for_chain(wanted: &[&str]) -> Result<()> {
+    eventually(&format!("the chain is {wanted:?}"), || {
+        let chain = plugin_types(CONFLIST)?;
+        ensure!(chain == wanted, "{chain:?}");
+        Ok(())
+    })
+}
+
+fn plugin() -> PathBuf {
+    Path::new(BIN_DIR).join("weir")
+}
+
+fn bad_folders_are_named_and_good_ones_used() -> Result<()> {
+    let original = write_primary()?;
+    let (read_only, no_exec) = (sandbox::scratch("ro"), sandbox::scratch("noexec"));
+    for (dir, option) in [(&read_only, "ro"), (&no_exec, "noexec")] {
+        fs::create_dir(dir)?;
+        Command::new("mount").args(["-t", "tmpfs", "-o", option, "tmpfs"]).arg(dir).text()?;
+    }
+    let bad = format!(
+        "install --cni-conf-dir {CONF_DIR} --cni-bin-dir {} --cni-bin-dir {}",
+        read_only.display(),
+        no_exec.display()
+    );
+    let error = agent(&bad).err().context("installed nowhere, and succeeded")?.to_string();
+    ensure!(error.contains("ro\" is read-only") && error.contains("mounted noexec"), "{error}");
+    ensure!(fs::read_to_string(CONFLIST)? == original, "the conflist names a missing plugin");
+
+    let read_only = read_only.display();
+    let mixed = format!("install --no-conflist --cni-bin-dir {read_only} --cni-bin-dir {BIN_DIR}");
+    let printed = agent(&mixed)?;
+    ensure!(printed.contains("is read-only") && plugin().is_file(), "{printed}");
+    ensure!(fs::read_to_string(CONFLIST)? == original && fs::read_dir(BIN_DIR)?.count() == 1);
+
+    // A config that someone wrote by hand still needs the plugin.
+    fs::write(CONFLIST, Conflist::chained().to_json().to_string())?;
+    let printed = agent(&format!("uninstall --cni-conf-dir {CONF_DIR}"))?;
+    ensure!(plugin().exists() && printed.contains(CONFLIST), "{printed}");
+    Ok(())
+}
+
+fn the_agent_keeps_the_entry_and_follows_the_mode() -> Result<()> {
+    let node = Node::new()?;
+    node.write_config("mode: enforce")?;
+    node.start_agent()?;
+    // On a new node, Weir may be there before the primary CNI.
+    install()?;
+    write_primary()?;
+    wait_for_chain(&["ptp", "weir"])?;
+
+    fs::remove_file(plugin())?;
+    write_primary()?;
+    wait_for_chain(&["ptp", "weir"])?;
+    ensure!(plugin().is_file(), "the entry came back without its plugin");
+
+    node.write_config("mode: observe")?;
+    wait_for_chain(&["ptp", "bandwidth", "weir"])?;
+    node.write_config("mode: enforce")?;
+    wait_for_chain(&["ptp", "weir"])?;
+    node.write_config("standardAnnotations: false")?;
+    wait_for_chain(&["ptp", "bandwidth", "weir"])?;
+
+    node.stop_agent()?;
+    ensure!(plugin_types(CONFLIST)?.len() == 3 && plugin().is_file(), "stopping removed something");
+    Ok(())
+}
+
+fn uninstall_frees_running_pods() -> Result<()> {
+    let original = write_primary()?;
+    install()?;
+    ensure!(plugin_types(CONFLIST)? == ["ptp", "weir"]);
+    let node = Node::start()?;
+    let peer = node.peer()?;
+    let mut pod = Pod::new("web")?.egress("1M").ingress("1M");
+    node.add(&Conflist::chained(), &mut pod)?;
+    ensure!(ensure_no_shaper(pod.ns.name()).is_err(), "the pod was never shaped");
+
+    // The agent is running, and the folders are those that `install` recorded.
+    for _twice in 0..2 {
+        agent("uninstall")?;
+    }
+    ensure!(fs::read_to_string(CONFLIST)? == original);
+    for path in [&plugin(), node.bpf_dir().path(), node.run_dir().path(), "/var/lib/weir".as_ref()]
+    {
+        ensure!(!path.exists(), "{path:?} is left");
+    }
+    ensure_no_shaper(pod.ns.name())?;
+    ensure_no_shaper(node.name())?;
+    let segments = |ns: &Ns| ns.ip_json("link show eth0").map(|l| l[0]["gso_max_segs"].clone());
+    ensure!(segments(&pod)? == segments(&peer)?, "the interface's GSO limit is left");
+    eventually("the pod is free of its limit", || {
+        let rate = Tcp::lasting(secs(1)).run(pod.to(&peer))?.received.mean();
+        ensure!(rate > 3e6, "{rate:.0} bit/s");
+        Ok(())
+    })
+}
