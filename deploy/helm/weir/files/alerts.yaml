@@ -1,0 +1,77 @@
+groups:
+  - name: weir
+    rules:
+      - alert: WeirAgentDown
+        expr: up == 0 and on (job, instance) last_over_time(weir_build_info[1h])
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Weir's agent at {{ $labels.instance }} does not answer.
+          description: Running pods keep their limits. New pods get none, and bonded pods cannot start.
+      - alert: WeirLimitNotEnforced
+        expr: weir_pod_limit_enforced == 0 unless on (instance) (weir_agent_enforcing == 0 or weir_agent_bypass == 1)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The {{ $labels.direction }} limit of {{ $labels.namespace }}/{{ $labels.pod }} is not enforced.
+          description: The pod's Events and `weirctl list` on its node say why.
+      - alert: WeirBypassLeftOn
+        expr: weir_agent_bypass == 1
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: Every limit at {{ $labels.instance }} is lifted.
+          description: Run `weirctl bypass off` on the node when the incident is over.
+      - alert: WeirConfigRefused
+        expr: weir_agent_config_valid == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The agent at {{ $labels.instance }} refuses its node config.
+          description: The last good config stays in use. `weirctl status` names the key.
+      - alert: WeirNodeNearlyFull
+        expr: weir_agent_attachments / weir_agent_attachments_max > 0.9
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The agent at {{ $labels.instance }} has little room for more pod interfaces.
+          description: Interfaces past the maximum are neither counted nor limited.
+      - alert: WeirPodEvadesItsQueue
+        expr: rate(weir_pod_dropped_packets_total{reason="backstop"}[5m]) > 10
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} sends around its own queue."
+          description: The host end holds it to its limit. The pod may have NET_ADMIN or NET_RAW.
+      - alert: WeirPodAtItsLimit
+        expr: |
+          rate(weir_pod_transmit_bytes_total[5m])
+            / ignoring (direction) group_right weir_pod_bandwidth_limit_bytes_per_second{direction="egress"} > 0.95
+          or
+          rate(weir_pod_receive_bytes_total[5m])
+            / ignoring (direction) group_right weir_pod_bandwidth_limit_bytes_per_second{direction="ingress"} > 0.95
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} has been at its {{ $labels.direction }} limit for an hour."
+          description: Raise the limit if the pod needs more.
+      - alert: WeirBondLinkDown
+        expr: weir_bond_link_up == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The bond link {{ $labels.link }} at {{ $labels.instance }} is down.
+          description: Its bond has one link less to fall back on. See `weirctl bonds` on the node.
+      - alert: WeirBondDown
+        expr: max without (link) (weir_bond_link_up) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: A bond at {{ $labels.instance }} has no working link.
+          description: Its pods have lost that network. See `weirctl bonds` on the node.
+      - alert: WeirBondFlapping
+        expr: sum without (reason) (increase(weir_bond_failovers_total[15m])) > 5
+        labels: {severity: warning}
+        annotations:
+          summary: A bond at {{ $labels.instance }} keeps switching links.
+          description: Check the cables and the switch, or set `updelay`.
