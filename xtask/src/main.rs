@@ -5,6 +5,7 @@
 
 mod bench;
 mod ebpf;
+mod package;
 mod rig;
 mod setup;
 mod shell;
@@ -32,6 +33,8 @@ enum Task {
     Setup,
     /// Rebuild the kernel programs' committed object
     Ebpf(ebpf::Args),
+    /// Build the image, the chart, a .deb and a tarball, in target/dist
+    Package(package::Args),
 }
 
 fn main() -> Result<ExitCode> {
@@ -42,6 +45,7 @@ fn main() -> Result<ExitCode> {
         Task::Vm(args) => return vm::run(&args),
         Task::Setup => test::set_up(),
         Task::Ebpf(args) => ebpf::run(&args),
+        Task::Package(args) => package::run(&args),
     }
     .map(|()| ExitCode::SUCCESS)
 }

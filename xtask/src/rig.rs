@@ -1,12 +1,12 @@
 //! Building the rig's programs and running them, on this kernel or another.
 
-use std::{fmt, fs, path::Path, str::FromStr};
+use std::{fmt, fs, path::Path, process::Command, str::FromStr};
 
 use anyhow::Result;
 use clap::ValueEnum;
 
 use crate::{
-    setup,
+    package, setup,
     shell::{Run, as_root, cargo, step, target_dir},
     vm::{Kernel, Vm},
 };
@@ -14,10 +14,10 @@ use crate::{
 /// Tells the rig where it runs.
 pub const STAGE: &str = "WEIR_TEST_STAGE";
 
-const PROGRAMS: [&str; 6] =
-    ["weir", "weir-agent", "weirctl", "weir-e2e", "weir-bench", "weir-demo"];
+pub const PROGRAMS: [&str; 3] = ["weir", "weir-agent", "weirctl"];
+const RIG_PROGRAMS: [&str; 3] = ["weir-e2e", "weir-bench", "weir-demo"];
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Profile {
     Dev,
     Release,
@@ -27,17 +27,33 @@ impl Profile {
     /// Builds Weir and the rig, and returns the path of the program `name`.
     pub fn build(self, name: &str) -> Result<String> {
         setup::rig()?;
-        let (profile, dir) = match self {
-            Self::Dev => ("dev", "debug"),
-            Self::Release => ("release", "release"),
-        };
-        step(format_args!("Building Weir ({profile})"));
+        step(format_args!("Building Weir ({})", self.dir()));
+        let mut build = self.cargo();
+        if self == Self::Release {
+            // As it is shipped, so that one build serves the tests and the packages.
+            package::link_statically(&mut build);
+        }
+        build.args(RIG_PROGRAMS.map(|name| format!("--bin={name}"))).run()?;
+        Ok(target_dir().join(self.dir()).join(name).to_string_lossy().into_owned())
+    }
+
+    /// The command that builds Weir's programs.
+    pub fn cargo(self) -> Command {
         // Always the whole workspace: another choice of packages would change
         // the dependencies' features, and rebuild them. Naming the programs
         // spares this one.
-        let programs = PROGRAMS.map(|name| format!("--bin={name}"));
-        cargo("build --workspace --profile").arg(profile).args(programs).run()?;
-        Ok(target_dir().join(dir).join(name).to_string_lossy().into_owned())
+        let mut build = cargo("build --workspace");
+        build.args((self == Self::Release).then_some("--release"));
+        build.args(PROGRAMS.map(|name| format!("--bin={name}")));
+        build
+    }
+
+    /// Its folder in the target folder.
+    pub const fn dir(self) -> &'static str {
+        match self {
+            Self::Dev => "debug",
+            Self::Release => "release",
+        }
     }
 }
 

@@ -6,7 +6,7 @@ mod toolchain;
 use std::{env, fs, path::PathBuf, process::Command};
 
 use anyhow::{Context, Result, ensure};
-use toolchain::Toolchain;
+pub use toolchain::Toolchain;
 
 use crate::shell::{Run, root, step, target_dir};
 

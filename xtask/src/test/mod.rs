@@ -1,6 +1,7 @@
 //! `cargo xtask test`: the lints, the unit tests, and the end-to-end tests on
 //! each kernel.
 
+pub mod cluster;
 mod tally;
 
 use std::{
@@ -72,7 +73,8 @@ impl Stage {
         if let Machine::Vm(kernel) = self.machine() {
             Vm::prepare(kernel)?;
         }
-        Ok(vec![(STAGE, self.name()), ("PATH", setup::clients()?)])
+        let path = if self == Self::Cluster { cluster::tools() } else { setup::clients() }?;
+        Ok(vec![(STAGE, self.name()), ("PATH", path)])
     }
 }
 
@@ -100,7 +102,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             Stage::Unit => unit_tests(args, &mut tally),
             _ => {
                 let built = harness.take().map_or_else(|| profile.build("weir-e2e"), Ok)?;
-                end_to_end(stage, harness.insert(built), args, &mut tally)
+                end_to_end(stage, harness.insert(built), profile, args, &mut tally)
             }
         };
         // A stage can fail without a failed test: it may not build, or crash.
@@ -145,12 +147,21 @@ fn unit_tests(args: &Args, tally: &mut Tally) -> Result<()> {
     Ok(())
 }
 
-fn end_to_end(stage: Stage, harness: &str, args: &Args, tally: &mut Tally) -> Result<()> {
+fn end_to_end(
+    stage: Stage,
+    harness: &str,
+    profile: Profile,
+    args: &Args,
+    tally: &mut Tally,
+) -> Result<()> {
     let name = stage.name();
     if Command::new(harness).arg("--list").args(&args.filter).env(STAGE, &name).text()?.is_empty() {
         return Ok(());
     }
     let mut vars = stage.prepare()?;
+    if stage == Stage::Cluster {
+        cluster::build_products(profile)?;
+    }
     let out = target_dir().join("e2e");
     let report = out.join(format!("{name}.txt"));
     fs::create_dir_all(&out)?;
