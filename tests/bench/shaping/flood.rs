@@ -36,7 +36,7 @@ fn name(limit: Limit) -> String {
 }
 
 pub fn measure_all(lab: &Lab<'_>) -> Result<Vec<Run>> {
-    let sends_per_second = if is_emulated() { 2_000.0 } else { 50_000.0 };
+    let sends_per_second = if is_emulated() { 1_000.0 } else { 50_000.0 };
     TABLE.header();
     let mut runs = Vec::new();
     for limit in lab.limits()? {

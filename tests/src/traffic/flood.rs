@@ -39,8 +39,8 @@ impl Flood {
         Self { size, ..self }
     }
 
-    /// Sends several packets at once (UDP GSO) where the rate would take more
-    /// calls than this.
+    /// Sends and receives several packets at once (UDP GSO and GRO) where the
+    /// rate would take more calls than this.
     pub fn batched(self, sends_per_second: f64) -> Self {
         let packets_per_second = self.bits_per_second / (self.size as f64 * 8.0);
         let batch = (packets_per_second / sends_per_second).ceil() as usize;
@@ -53,6 +53,7 @@ impl Flood {
         setsockopt(&sender, sockopt::SndBufForce, &(64 << 20))?;
         if self.batch > 1 {
             setsockopt(&sender, sockopt::UdpGsoSegment, &self.size.try_into()?)?;
+            setsockopt(&receiver, sockopt::UdpGroSegment, &true)?;
         }
         Ok(Running::spawn(move |control| {
             thread::scope(|scope| {
@@ -86,7 +87,7 @@ impl Flood {
     }
 
     fn receive(self, socket: &UdpSocket, control: &Control) -> Result<Throughput> {
-        let (mut meter, mut buffer) = (Meter::new(self.length), vec![0; self.size]);
+        let (mut meter, mut buffer) = (Meter::new(self.length), vec![0; self.size * self.batch]);
         while !control.is_stopped() && !meter.is_over()? {
             if let Some(bytes) = ready(socket.recv(&mut buffer))? {
                 meter.record(bytes);
