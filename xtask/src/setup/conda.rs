@@ -4,7 +4,7 @@ use std::{path::PathBuf, process::Command};
 
 use anyhow::{Context, Result};
 
-use super::{apt, cache};
+use super::cache;
 use crate::shell::{Run, step, which};
 
 /// The prefix of the environment `name`, with the packages that `args` lists.
@@ -23,10 +23,8 @@ pub fn environment(name: &str, args: &[&str]) -> Result<PathBuf> {
 }
 
 fn client() -> Result<PathBuf> {
-    let find = || ["micromamba", "mamba", "conda"].into_iter().find_map(which);
-    // Only some releases package it.
-    find().or_else(|| apt::install(&["micromamba"]).ok().and_then(|()| find())).context(
-        "micromamba, mamba or conda is needed, and this distribution packages none of them. \
-         micromamba is one file to put on PATH: see \"Micromamba Installation\" in the Mamba manual",
+    ["micromamba", "mamba", "conda"].into_iter().find_map(which).context(
+        "micromamba, mamba or conda is needed, and Debian packages none of them. micromamba is \
+         one file to put on PATH: see \"Micromamba Installation\" in the Mamba manual",
     )
 }
