@@ -4,6 +4,7 @@ mod cli;
 mod cluster;
 mod config;
 mod install;
+mod janitor;
 mod kernel;
 mod limits;
 mod reconcile;

@@ -20,6 +20,7 @@ use crate::{
     cli::{Dirs, RunArgs},
     config::ConfigFile,
     install::keeper,
+    janitor,
     kernel::{self, Kernel, Maps},
     reconcile::Reconciler,
     serve::{self, Service},
@@ -94,6 +95,8 @@ async fn serve_until_signal(args: RunArgs) -> Result<()> {
     })?;
 
     keeper::spawn(args.dirs.state_dir.clone(), view.clone())?;
+    janitor::spawn(args.dirs.clone())?;
+
     let service = Service { view, inbox: inbox.clone() };
     tokio::spawn(serve::http::serve(http, service.view.clone()));
     tokio::spawn(serve::socket::serve(socket, service));

@@ -125,9 +125,8 @@ fn lost_children(run_dir: &RunDir, leases: &Leases, key: &Key, damaged: bool) ->
     let recorded = (records.into_iter().filter_map(|id| run_dir.load_record(id).ok()?))
         .filter(|record| record.parent == Some(key.id()))
         .map(|record| record.interface);
-    let leased = (leases.ids().unwrap_or_default().into_iter())
-        .filter(|id| *id != key.id() && !run_dir.record(*id).exists())
-        .filter_map(|id| leases.load(id).ok()?)
+    let leased = teardown::orphaned_leases(run_dir, leases)
+        .filter(|lease| lease.interface != key.interface)
         .filter(|lease| lease.container_id == key.container_id)
         .map(|lease| lease.interface);
     recorded.chain(leased).collect()

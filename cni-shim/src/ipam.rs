@@ -44,6 +44,7 @@ pub fn find(environment: &Environment, config: &IpamConfig, input: &str) -> Resu
         cni_path: cni_path.to_owned(),
         cni_args: environment.text("CNI_ARGS").to_owned(),
         timeout_seconds: config.timeout_seconds,
+        root: weir_net::ipam::own_root(),
     })
 }
 

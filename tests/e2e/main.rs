@@ -1,6 +1,7 @@
 //! The end-to-end tests: one module for each area, each with a list of cases.
 
 mod clients;
+mod cni;
 mod demo;
 mod install;
 mod rig;
@@ -11,6 +12,7 @@ fn main() {
     cases.extend(clients::cases());
     cases.extend(demo::cases());
     cases.extend(install::cases());
+    cases.extend(cni::cases());
     cases.extend(rig::cases());
     cases.extend(shaping::cases());
     weir_tests::harness::main(cases)

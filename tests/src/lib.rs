@@ -21,6 +21,8 @@ pub mod cni;
 pub mod conflist;
 pub mod harness;
 pub mod http;
+pub mod inventory;
+pub mod kill;
 pub mod metrics;
 pub mod needs;
 pub mod node;

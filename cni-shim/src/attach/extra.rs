@@ -13,6 +13,7 @@ use weir_api::{
 };
 use weir_net::{
     route::Route,
+    teardown,
     wiring::{self, Addressing, Ip},
 };
 
@@ -29,6 +30,8 @@ use crate::{
 
 /// The newest version that IPAM plugins of the last years all take.
 const IPAM_CNI_VERSION: &str = "0.4.0";
+/// More than one, so that lost addresses come back faster than new ones are taken.
+const ORPHANS_PER_ADD: usize = 4;
 /// The metric of an IPv6 route that names none.
 const IPV6_METRIC: u32 = 1024;
 
@@ -126,8 +129,16 @@ impl Add<'_> {
             });
             return Ok(Addressing { ips: ips.collect(), routes: Vec::new() });
         };
+        let run_dir = &self.call.config.run_dir;
+        let leases = Leases::in_state_dir(&agent_dirs(run_dir).state_dir);
+        // An agent in a container cannot, and a runtime may never ask for GC.
+        let orphans = teardown::orphaned_leases(run_dir, &leases);
+        let orphans = orphans.filter(|orphan| orphan.plugin.program == lease.plugin.program);
+        for orphan in orphans.take(ORPHANS_PER_ADD) {
+            teardown::release_lease(&leases, orphan.id()).unwrap_or_else(warn);
+        }
         // No runtime knows of this lease, so it has to outlast the run dir.
-        Leases::in_state_dir(&agent_dirs(&self.call.config.run_dir).state_dir).save(lease)?;
+        leases.save(lease)?;
         let addressing = self.allocate(Some(lease))?.addressing;
         let got =
             |wanted: &WantedIp| addressing.ips.iter().any(|it| it.address.addr() == wanted.addr());

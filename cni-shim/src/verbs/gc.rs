@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use weir_api::{json::Value, record::Kind};
+use weir_api::{json::Value, lease::Leases, record::Kind};
 use weir_net::teardown;
 
 use super::Call;
@@ -44,9 +44,10 @@ pub fn gc(call: &Call<'_>) -> Result<()> {
             detach(run_dir, &agent, &key, &Hints { lease, ..Hints::default() });
         }
     }
-    teardown::release_orphaned_leases(run_dir, &agent_dirs(run_dir).state_dir)
-        .iter()
-        .for_each(warn);
+    let leases = Leases::in_state_dir(&agent_dirs(run_dir).state_dir);
+    for lease in teardown::orphaned_leases(run_dir, &leases) {
+        teardown::release_lease(&leases, lease.id()).unwrap_or_else(warn);
+    }
     if let Some(plugin) = plugin? {
         weir_net::ipam::run(&plugin, "GC", &[])?;
     }

@@ -23,7 +23,13 @@ pub struct IpamPlugin {
     pub cni_path: String,
     pub cni_args: String,
     pub timeout_seconds: u32,
+    /// The root folder that it runs under.
+    pub root: RootId,
 }
+
+/// Tells the host's root folder from a container's: its file system and inode.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RootId(pub u64, pub u64);
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -2,9 +2,9 @@
 
 use std::{
     ffi::OsStr,
-    fs::File,
+    fs::{self, File},
     io::{self, Read, Seek, Write},
-    os::unix::process::CommandExt,
+    os::unix::{fs::MetadataExt, process::CommandExt},
     path::{Path, PathBuf},
     process::{Child, Command, ExitStatus, Stdio},
     sync::mpsc,
@@ -16,11 +16,12 @@ use nix::{
     sys::{
         memfd::{MFdFlags, memfd_create},
         signal::{Signal, killpg},
+        statvfs::statvfs,
     },
     unistd::Pid,
 };
 use weir_api::{
-    lease::{IpamPlugin, Lease},
+    lease::{IpamPlugin, Lease, RootId},
     text::{Printable, Quoted},
 };
 
@@ -46,6 +47,12 @@ pub enum Failure {
     Refused { code: u32, message: String },
     #[error("ended with {status} and the output {}", Quoted(.output))]
     Crashed { status: ExitStatus, output: String },
+}
+
+/// This process's root folder.
+pub fn own_root() -> RootId {
+    let file_system = statvfs("/").map_or(0, |stats| stats.filesystem_id());
+    RootId(file_system, fs::metadata("/").map_or(0, |root| root.ino()))
 }
 
 /// Runs a verb that is about one attachment, and returns the plugin's output.

@@ -6,7 +6,7 @@ use std::{io, path::Path};
 
 use weir_api::{
     bond::{BondRecord, Member},
-    lease::Leases,
+    lease::{Lease, Leases},
     names::AttachmentId,
     paths::RunDir,
     record::{Kind, Record},
@@ -123,16 +123,20 @@ pub fn release_lease(leases: &Leases, id: AttachmentId) -> Result<()> {
     release().map_err(|error| NetError::new("release an address", io::Error::other(error)))
 }
 
-/// Releases each lease in the state dir that has no record: after a sweep, a
-/// reboot, or a DEL that IPAM failed. It runs IPAM plugins, so it can block for
-/// their time-outs, and needs the host's file system.
+/// The leases in the state dir that have no record: after a sweep, a reboot, or
+/// a DEL that IPAM failed.
+pub fn orphaned_leases(run_dir: &RunDir, leases: &Leases) -> impl Iterator<Item = Lease> {
+    (leases.ids().into_iter().flatten())
+        .filter(|id| matches!(run_dir.record(*id).try_exists(), Ok(false)))
+        .filter_map(|id| leases.load(id).ok()?)
+}
+
+/// Releases those leases, for the agent. It runs IPAM plugins, so it can block
+/// for their time-outs. In a container a plugin would not find its own state,
+/// and would report success: there the leases are left to the CNI plugin.
 pub fn release_orphaned_leases(run_dir: &RunDir, state_dir: &Path) -> Vec<NetError> {
     let leases = Leases::in_state_dir(state_dir);
-    match leases.ids() {
-        Err(error) => vec![NetError::new("release addresses", io::Error::other(error))],
-        Ok(ids) => (ids.into_iter())
-            .filter(|id| matches!(run_dir.record(*id).try_exists(), Ok(false)))
-            .filter_map(|id| release_lease(&leases, id).err())
-            .collect(),
-    }
+    let orphans = orphaned_leases(run_dir, &leases);
+    let orphans = orphans.filter(|lease| lease.plugin.root == ipam::own_root());
+    errors(orphans.map(|lease| release_lease(&leases, lease.id())))
 }

@@ -1,0 +1,156 @@
+//! The plugin or the agent is killed at each step of ADD and of DEL. After the
+//! runtime's DEL, the node is as it was.
+
+use std::{
+    io::Write,
+    process::{Child, Stdio},
+};
+
+use nix::unistd::Pid;
+use weir_api::protocol::Request;
+use weir_tests::{harness::is_emulated, inventory::Inventory, kill::Trap, prelude::*};
+
+use super::support::{NODE_CONFIG, bond, config_of, switch, uplink};
+
+pub fn cases() -> Vec<Case> {
+    vec![
+        case!(chained),
+        case!(routed),
+        case!(bonded),
+        case!(bonded_by_the_kernel).needs(Need::Bonding),
+        case!(on_an_uplink),
+        case!(with_extra_interfaces).host_only(),
+    ]
+}
+
+fn chained() -> Result<()> {
+    let mut scene = Scene::new(Conflist::chained())?;
+    scene.node.add(&Conflist::new([conflist::ptp(conflist::ipam())]), &mut scene.pod)?;
+    scene.crash_everywhere()
+}
+
+fn routed() -> Result<()> {
+    Scene::new(Conflist::routed().dual_stack())?.crash_everywhere()
+}
+
+fn bonded() -> Result<()> {
+    Scene::new(bond().with(json!({"egressRate": "1M"})))?.crash_everywhere()
+}
+
+fn bonded_by_the_kernel() -> Result<()> {
+    Scene::new(bond().with(json!({"mode": "balance-xor"})))?.crash_everywhere()
+}
+
+fn on_an_uplink() -> Result<()> {
+    Scene::new(uplink().with(json!({"vlan": 1018})))?.crash_everywhere()
+}
+
+fn with_extra_interfaces() -> Result<()> {
+    let mut scene = Scene::new(Conflist::routed())?;
+    let extra = json!([{"network": "storage", "policyRoutes": {"0.0.0.0/0": "198.18.8.1"}}]);
+    scene.pod.annotations = [("weir/interfaces".to_owned(), extra.to_string())].into();
+    scene.crash_everywhere()
+}
+
+struct Scene {
+    node: Node,
+    pod: Pod,
+    list: Conflist,
+    _switch: Ns,
+}
+
+impl Scene {
+    fn new(list: Conflist) -> Result<Self> {
+        let node = Node::new()?;
+        node.install_weir_as("bond")?;
+        let _switch = switch(&node)?;
+        if list.plugins[0]["type"] != "bond" {
+            node.write_config(NODE_CONFIG)?;
+        }
+        node.start_agent()?;
+        Ok(Self { node, pod: Pod::new("web")?.egress("10M").ingress("10M"), list, _switch })
+    }
+
+    fn call(&self, verb: &str) -> PluginCall {
+        self.node.call(verb, &config_of(&self.list, &self.pod), &self.pod)
+    }
+
+    fn inventory(&self) -> Result<Inventory> {
+        Inventory::take(&self.node, &[&self.pod])
+    }
+
+    fn crash_everywhere(&self) -> Result<()> {
+        // An emulated machine has time for a sample only.
+        let (plugin_stride, agent_stride) = if is_emulated() { (11, 23) } else { (1, 1) };
+        let before = self.inventory()?;
+        for verb in ["ADD", "DEL"] {
+            self.at_each_step(verb, "plugin", plugin_stride, &before, Self::kill_plugin)?;
+            self.at_each_step(verb, "agent", agent_stride, &before, Self::kill_agent)?;
+        }
+        Ok(())
+    }
+
+    /// `crash` says whether the call got as far as the step.
+    fn at_each_step(
+        &self,
+        verb: &str,
+        victim: &str,
+        stride: usize,
+        before: &Inventory,
+        crash: fn(&Self, &str, usize) -> Result<bool>,
+    ) -> Result<()> {
+        for step in (stride / 4..).step_by(stride) {
+            let what = format!("all is undone, with the {victim} killed at step {step} of {verb}");
+            if verb == "DEL" {
+                self.call("ADD").run().context(what.clone())?;
+            }
+            let killed = crash(self, verb, step).context(what.clone())?;
+            self.call("DEL").run().context(what.clone())?;
+            if self.node.agent_pid().is_err() {
+                self.node.start_agent()?;
+            }
+            eventually(&what, || self.inventory()?.same_as(before))?;
+            if !killed {
+                println!("{verb}: the {victim} takes under {step} steps");
+                ensure!(step > 0, "the {victim} was never killed in {verb}");
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// The plugin does nothing until it has read its config.
+    fn start(&self, verb: &str, trap: impl FnOnce(Pid) -> Result<Trap>) -> Result<(Child, Trap)> {
+        let call = self.call(verb);
+        let mut plugin = call.command().stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let trap = trap(Pid::from_raw(plugin.id().cast_signed()))?;
+        plugin.stdin.take().context("no standard input")?.write_all(&call.stdin)?;
+        Ok((plugin, trap))
+    }
+
+    fn kill_plugin(&self, verb: &str, step: usize) -> Result<bool> {
+        let (mut plugin, trap) = self.start(verb, |plugin| Trap::set(plugin, step))?;
+        let killed = trap.wait()?;
+        ensure!(plugin.wait()?.success() != killed);
+        Ok(killed)
+    }
+
+    /// The runtime's DEL finds the agent back after even steps, and still away
+    /// after odd ones.
+    fn kill_agent(&self, verb: &str, step: usize) -> Result<bool> {
+        let (mut plugin, trap) = self.start(verb, |_| Trap::set(self.node.agent_pid()?, step))?;
+        eventually("the agent dies or the call ends", || {
+            (trap.has_ended() || plugin.try_wait()?.is_some()).then_some(()).context("neither")
+        })?;
+        trap.disarm();
+        // Wakes an agent that is alive.
+        self.node.ask::<Value>(Request::Status).ok();
+        let killed = trap.wait()?;
+        if killed {
+            self.node.kill_agent();
+            if step.is_multiple_of(2) { self.node.start_agent()? } else { plugin.kill()? }
+        }
+        plugin.wait()?;
+        Ok(killed)
+    }
+}
