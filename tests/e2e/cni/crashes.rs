@@ -1,5 +1,9 @@
 //! The plugin or the agent is killed at each step of ADD and of DEL. After the
 //! runtime's DEL, the node is as it was.
+//!
+//! Restarting the agent is slow, and so is emulation, so those take a sample of
+//! the steps, which starts at another for each kind. `WEIR_TEST_EVERY_STEP=1`
+//! takes them all.
 
 use std::{
     io::Write,
@@ -26,30 +30,30 @@ pub fn cases() -> Vec<Case> {
 fn chained() -> Result<()> {
     let mut scene = Scene::new(Conflist::chained())?;
     scene.node.add(&Conflist::new([conflist::ptp(conflist::ipam())]), &mut scene.pod)?;
-    scene.crash_everywhere()
+    scene.crash_everywhere(2)
 }
 
 fn routed() -> Result<()> {
-    Scene::new(Conflist::routed().dual_stack())?.crash_everywhere()
+    Scene::new(Conflist::routed().dual_stack())?.crash_everywhere(5)
 }
 
 fn bonded() -> Result<()> {
-    Scene::new(bond().with(json!({"egressRate": "1M"})))?.crash_everywhere()
+    Scene::new(bond().with(json!({"egressRate": "1M"})))?.crash_everywhere(6)
 }
 
 fn bonded_by_the_kernel() -> Result<()> {
-    Scene::new(bond().with(json!({"mode": "balance-xor"})))?.crash_everywhere()
+    Scene::new(bond().with(json!({"mode": "balance-xor"})))?.crash_everywhere(3)
 }
 
 fn on_an_uplink() -> Result<()> {
-    Scene::new(uplink().with(json!({"vlan": 1018})))?.crash_everywhere()
+    Scene::new(uplink().with(json!({"vlan": 1018})))?.crash_everywhere(4)
 }
 
 fn with_extra_interfaces() -> Result<()> {
     let mut scene = Scene::new(Conflist::routed())?;
     let extra = json!([{"network": "storage", "policyRoutes": {"0.0.0.0/0": "198.18.8.1"}}]);
     scene.pod.annotations = [("weir/interfaces".to_owned(), extra.to_string())].into();
-    scene.crash_everywhere()
+    scene.crash_everywhere(7)
 }
 
 struct Scene {
@@ -79,13 +83,17 @@ impl Scene {
         Inventory::take(&self.node, &[&self.pod])
     }
 
-    fn crash_everywhere(&self) -> Result<()> {
-        // An emulated machine has time for a sample only.
-        let (plugin_stride, agent_stride) = if is_emulated() { (11, 23) } else { (1, 1) };
+    fn crash_everywhere(&self, offset: usize) -> Result<()> {
+        let (plugin, agent) = match std::env::var_os("WEIR_TEST_EVERY_STEP") {
+            Some(_) => (1, 1),
+            None if is_emulated() => (13, 29),
+            None => (1, 9),
+        };
+        let steps = |stride| (offset % stride..).step_by(stride);
         let before = self.inventory()?;
         for verb in ["ADD", "DEL"] {
-            self.at_each_step(verb, "plugin", plugin_stride, &before, Self::kill_plugin)?;
-            self.at_each_step(verb, "agent", agent_stride, &before, Self::kill_agent)?;
+            self.at_each_step(verb, "plugin", steps(plugin), &before, Self::kill_plugin)?;
+            self.at_each_step(verb, "agent", steps(agent), &before, Self::kill_agent)?;
         }
         Ok(())
     }
@@ -95,11 +103,11 @@ impl Scene {
         &self,
         verb: &str,
         victim: &str,
-        stride: usize,
+        steps: impl Iterator<Item = usize>,
         before: &Inventory,
         crash: fn(&Self, &str, usize) -> Result<bool>,
     ) -> Result<()> {
-        for step in (stride / 4..).step_by(stride) {
+        for (round, step) in steps.enumerate() {
             let what = format!("all is undone, with the {victim} killed at step {step} of {verb}");
             if verb == "DEL" {
                 self.call("ADD").run().context(what.clone())?;
@@ -112,7 +120,7 @@ impl Scene {
             eventually(&what, || self.inventory()?.same_as(before))?;
             if !killed {
                 println!("{verb}: the {victim} takes under {step} steps");
-                ensure!(step > 0, "the {victim} was never killed in {verb}");
+                ensure!(round > 0, "the {victim} was never killed in {verb}");
                 break;
             }
         }
