@@ -4,6 +4,7 @@ mod clients;
 mod cni;
 mod demo;
 mod install;
+mod packages;
 mod rig;
 mod shaping;
 
@@ -13,6 +14,7 @@ fn main() {
     cases.extend(demo::cases());
     cases.extend(install::cases());
     cases.extend(cni::cases());
+    cases.extend(packages::cases());
     cases.extend(rig::cases());
     cases.extend(shaping::cases());
     weir_tests::harness::main(cases)

@@ -36,10 +36,14 @@ pub fn tools() -> Result<String> {
     Ok(env::join_paths(dirs)?.to_string_lossy().into_owned())
 }
 
-/// Leaves the packages in `target/dist`, and `cargo install`'s programs in
-/// `target/cargo-install`.
-pub fn build_products(profile: Profile) -> Result<()> {
+/// Builds what the listed `cases` run.
+pub fn build_products(profile: Profile, cases: &str) -> Result<()> {
     package::run(&package::Args::local(profile))?;
+    if cases.contains("cargo_install") { cargo_install() } else { Ok(()) }
+}
+
+/// Leaves the programs in `target/cargo-install/bin`.
+fn cargo_install() -> Result<()> {
     step("Installing from a Git URL");
     let url = format!("file://{}", snapshot()?.display().to_string().replace(' ', "%20"));
     // What is tested is that the repository is complete, so the quickest build will do.

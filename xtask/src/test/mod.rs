@@ -155,12 +155,13 @@ fn end_to_end(
     tally: &mut Tally,
 ) -> Result<()> {
     let name = stage.name();
-    if Command::new(harness).arg("--list").args(&args.filter).env(STAGE, &name).text()?.is_empty() {
+    let cases = Command::new(harness).arg("--list").args(&args.filter).env(STAGE, &name).text()?;
+    if cases.is_empty() {
         return Ok(());
     }
     let mut vars = stage.prepare()?;
     if stage == Stage::Cluster {
-        cluster::build_products(profile)?;
+        cluster::build_products(profile, &cases)?;
     }
     let out = target_dir().join("e2e");
     let report = out.join(format!("{name}.txt"));
