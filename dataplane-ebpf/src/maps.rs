@@ -68,7 +68,7 @@ pub fn count(slot: Slot, way: Way, change: impl FnOnce(&mut Counters)) {
 
 #[inline(always)]
 pub fn is_unshaped(peer: Subnet) -> bool {
-    UNSHAPED.get(&Key::new(Subnet::FIXED_BITS + 128, peer)).is_some()
+    UNSHAPED.get(Key::new(Subnet::FIXED_BITS + 128, peer)).is_some()
 }
 
 /// A full ring loses nothing: the agent also finds the need when it next

@@ -165,7 +165,8 @@ impl<'a> Work<'a> {
         };
         let pacer = queue::pacer_of(self.kernel.features().pacer);
         let burst = limit.burst.map(|burst| burst.bits());
-        let mut shape = Shape::new(limit.rate.bits_per_second(), burst, self.site.link.mtu, pacer);
+        let mut shape =
+            Shape::new(way, limit.rate.bits_per_second(), burst, self.site.link.mtu, pacer);
         if shape != old {
             self.kernel.maps.add_shaper(self.slot, way)?;
         }

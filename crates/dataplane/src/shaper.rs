@@ -91,7 +91,8 @@ impl Shape {
         if backlog > if queued == 0 { self.horizon.times(2) } else { self.horizon } {
             return Verdict::Drop(DropReason::Horizon);
         }
-        if let Some(reason) = congestion::judge(self, state, flow, queued, backlog + lag, now, mark)
+        if let Some(reason) =
+            congestion::judge(self, state, flow, queued, packet.bytes, backlog + lag, now, mark)
         {
             return Verdict::Drop(reason);
         }

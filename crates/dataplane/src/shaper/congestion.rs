@@ -16,6 +16,10 @@ const MEMORY: Span = Span::from_millis(200);
 const MIN_HOLDOFF: Span = Span::from_millis(15);
 /// A flow that stays over its share for this many holdoffs is not listening.
 const UNRESPONSIVE_STRIKES: u32 = 5;
+/// Drops take at most a flow's bytes over this, at delays up to [`LOSS_DELAY`].
+const LOSS_SHARE: u64 = 64;
+/// Past this delay, the share that may be dropped grows with it.
+const LOSS_DELAY: Span = Span::from_millis(16);
 
 /// Returns why a bulk packet is dropped, if it is. Its flow has `queued` bytes
 /// in a queue that delays by `delay`.
@@ -25,6 +29,7 @@ pub(super) fn judge(
     state: &State,
     flow: &Flow,
     queued: u32,
+    bytes: u32,
     delay: Span,
     now: Instant,
     mark: impl FnOnce() -> bool,
@@ -57,12 +62,26 @@ pub(super) fn judge(
     }
     let is_standing = !(now - state.above_since.get()).is_within(STANDING)
         || (now - state.last_signal.get()).is_within(MEMORY);
-    if !is_standing || queued < shape.bytes_to_drop() {
+    if !is_standing
+        || queued < shape.bytes_to_drop()
+        || !can_afford(flow, queued, bytes, delay, now)
+    {
         return None;
     }
     flow.signal(now);
     state.last_signal.set(now);
     Some(DropReason::Congestion)
+}
+
+/// Whether the flow has sent enough since its last drop to lose `bytes` more.
+///
+/// A GSO packet is lost whole, so this makes a drop wait for a small one. It
+/// also spares BBR, which does not slow down for a loss however many it gets.
+#[inline(always)]
+fn can_afford(flow: &Flow, queued: u32, bytes: u32, delay: Span, now: Instant) -> bool {
+    // The flow sends what it has queued once in each `delay`.
+    let sent = u64::from(queued).wrapping_mul(flow.since_signal(now).nanos() >> 10);
+    sent >= u64::from(bytes) * LOSS_SHARE * (delay.min(LOSS_DELAY).nanos() >> 10)
 }
 
 /// A burst may fill half of the queue. A flow that keeps it filled is cut back

@@ -3,7 +3,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{time::Span, wire};
+use crate::{maps::Way, time::Span, wire};
 
 /// The standing delay that queue management allows.
 pub(super) const TARGET: Span = Span::from_millis(5);
@@ -54,15 +54,23 @@ pub struct Shape {
 
 impl Shape {
     /// `bits_per_second` must be at least 1,000.
-    pub fn new(bits_per_second: u64, burst_bits: Option<u64>, mtu: u32, pacer: Pacer) -> Self {
+    pub fn new(
+        way: Way,
+        bits_per_second: u64,
+        burst_bits: Option<u64>,
+        mtu: u32,
+        pacer: Pacer,
+    ) -> Self {
         let frame_bytes = mtu + wire::ETHERNET;
         let time = |bytes: u32| Span::of_bits(u64::from(bytes) * 8, bits_per_second);
         let millis = Span::from_millis;
-        // 100 ms; less where that would be thousands of packets, more where it
-        // would not hold a few initial windows.
+        // A sender in the pod waits for its queue, so that may hold a few initial
+        // windows. A remote one would time out, and send them all again.
+        let least_packets = if way == Way::Egress { 48 } else { 6 };
+        // 50 ms, unless that is thousands of packets or too few.
         let horizon = time(4096 * frame_bytes)
-            .clamp(millis(20), millis(100))
-            .max(time(48 * frame_bytes).min(millis(2000)));
+            .clamp(millis(20), millis(50))
+            .max(time(least_packets * frame_bytes).min(millis(2000)));
         let sparse_credit = time(2 * frame_bytes).max(millis(1)).times(super::FLOW_SHARE);
         let flow_bytes = horizon.halved(1).bytes_at(bits_per_second);
         Self {
