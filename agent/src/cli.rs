@@ -53,6 +53,8 @@ pub struct RunArgs {
     /// Load the kernel programs from this object, in place of the built-in one
     #[arg(long, env = "WEIR_PROGRAMS", value_name = "FILE")]
     pub programs: Option<PathBuf>,
+    #[command(flatten)]
+    pub kube: crate::kube::KubeArgs,
 }
 
 /// Where the agent keeps its state.

@@ -6,6 +6,7 @@ mod config;
 mod install;
 mod janitor;
 mod kernel;
+mod kube;
 mod limits;
 mod reconcile;
 mod run;

@@ -2,8 +2,10 @@
 //! the node config. Start-up, ADD, a changed limit, repair and clean-up all go
 //! through [`Reconciler::visit`].
 
+mod adoption;
 mod entry;
 mod inbox;
+mod kubernetes;
 mod networks;
 mod overrides;
 mod queue;
@@ -11,6 +13,8 @@ mod records;
 mod requests;
 mod shaping;
 mod site;
+mod takeover;
+mod unserved;
 mod visit;
 
 use std::{
@@ -22,8 +26,8 @@ use std::{
 use anyhow::Result;
 use weir_api::names::AttachmentId;
 
-pub use self::inbox::Inbox;
 use self::{entry::Entry, inbox::Command, overrides::Overrides, records::Records, site::Host};
+pub use self::{inbox::Inbox, takeover::Takeover};
 use crate::{
     cli::Dirs,
     cluster::Cluster,
@@ -46,6 +50,10 @@ pub struct Reconciler {
     dirs: Dirs,
     config: ConfigFile,
     cluster: Arc<Cluster>,
+    source: kubernetes::Source,
+    adoption: adoption::Adoption,
+    unserved: unserved::Unserved,
+    takeover: Takeover,
     records: Records,
     overrides: Overrides,
     entries: BTreeMap<AttachmentId, Entry>,
@@ -69,6 +77,10 @@ impl Reconciler {
             records: Records::new(dirs.run()),
             overrides: Overrides::load(&dirs.run()),
             cluster: Arc::default(),
+            source: Default::default(),
+            adoption: Default::default(),
+            unserved: Default::default(),
+            takeover: Takeover::load(&dirs.run()),
             entries: BTreeMap::new(),
             blind: None,
             kernel,
@@ -101,7 +113,10 @@ impl Reconciler {
                     }
                 }
             }
-            if !self.view.is_ready() && self.entries.values().all(Entry::was_visited) {
+            if !self.view.is_ready()
+                && !self.source.is_awaited()
+                && self.entries.values().all(Entry::was_visited)
+            {
                 self.view.set_ready();
             }
         }
@@ -110,6 +125,7 @@ impl Reconciler {
     fn handle(&mut self, command: Command) {
         match command {
             Command::Request(request, reply) => drop(reply.send(self.answer(request))),
+            Command::Cluster(cluster) => self.take_cluster(cluster),
             Command::Wake(slot) => {
                 let id = self.kernel.maps.owner(slot).map(|owner| AttachmentId(owner.attachment));
                 id.and_then(|id| self.entries.get_mut(&id)).into_iter().for_each(Entry::hurry);
@@ -122,6 +138,7 @@ impl Reconciler {
             self.replan();
         }
         self.rescan();
+        self.adopt();
         self.publish_settings();
         self.view.beat();
     }

@@ -79,6 +79,7 @@ async fn serve_until_signal(args: RunArgs) -> Result<()> {
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     // All that can refuse the start comes before the programs are swapped.
     let config = ConfigFile::open(args.config.clone(), &args.dirs)?;
+    let connection = args.kube.connection().await?;
     let http = serve::http::bind(args.listen).await?;
     let socket = serve::socket::bind(&args.dirs.run())?;
     let (kernel, feeds) = Kernel::load(args.dirs.bpf(), args.programs.as_deref())?;
@@ -87,7 +88,11 @@ async fn serve_until_signal(args: RunArgs) -> Result<()> {
     let features = kernel.features();
     info!(version = env!("CARGO_PKG_VERSION"), pacer = %features.pacer, attach = %features.attach, listen = %args.listen, "started");
     let view = Arc::new(View::new(Maps::open(&args.dirs.bpf())?, features, args.dirs.bpf())?);
-    let (reconciler, inbox) = Reconciler::new(kernel, args.dirs.clone(), config, view.clone())?;
+    let (mut reconciler, inbox) = Reconciler::new(kernel, args.dirs.clone(), config, view.clone())?;
+    let watch = connection.map(|connection| {
+        reconciler.expect_cluster(&connection.node_name);
+        connection.start(args.dirs.run(), view.clone(), inbox.clone())
+    });
     let (alive, died) = tokio::sync::oneshot::channel::<()>();
     thread::Builder::new().name("reconcile".into()).spawn(move || {
         let _alive = alive;
@@ -97,7 +102,7 @@ async fn serve_until_signal(args: RunArgs) -> Result<()> {
     keeper::spawn(args.dirs.state_dir.clone(), view.clone())?;
     janitor::spawn(args.dirs.clone())?;
 
-    let service = Service { view, inbox: inbox.clone() };
+    let service = Service { view, inbox: inbox.clone(), watch };
     tokio::spawn(serve::http::serve(http, service.view.clone()));
     tokio::spawn(serve::socket::serve(socket, service));
     feeds.spawn(move |slot| inbox.wake(slot))?;

@@ -10,7 +10,7 @@ use tokio::task::AbortHandle;
 use tracing::warn;
 use weir_api::protocol::{Refusal, RefusalKind};
 
-use crate::{reconcile::Inbox, view::View};
+use crate::{kube::Watch, reconcile::Inbox, view::View};
 
 /// The most clients of one door. Together they stay under the usual limit of
 /// 1,024 descriptors.
@@ -21,6 +21,8 @@ const MAX_CONNECTIONS: usize = 256;
 pub struct Service {
     pub view: Arc<View>,
     pub inbox: Inbox,
+    /// Absent without Kubernetes.
+    pub watch: Option<Watch>,
 }
 
 pub fn failed(error: impl Into<anyhow::Error>) -> Refusal {

@@ -1,6 +1,7 @@
 //! What the reconciler last found, for scrapes and `weirctl` to read without
 //! ever waiting for it. Counters come from the maps at the moment of reading.
 
+mod notice;
 mod row;
 
 use std::{
@@ -14,17 +15,20 @@ use std::{
 
 use anyhow::{Context, Result};
 use nix::time::{ClockId, clock_gettime};
-use tokio::sync::watch;
+use tokio::sync::{broadcast, watch};
 use weir_api::{
-    names::AttachmentId,
+    names::{AttachmentId, PodName},
     node_config::{Mode, NodeConfig},
     paths::BpfDir,
     rate::Direction,
-    status::{AttachmentStatus, Listing, NodeStatus},
+    status::{AttachmentStatus, KubernetesStatus, Listing, NodeStatus},
 };
 use weir_dataplane::maps::Way;
 
-pub use self::row::{Fault, Row};
+pub use self::{
+    notice::{Notice, Reason},
+    row::{Fault, Row},
+};
 use crate::{
     kernel::{Features, Maps},
     telemetry::Telemetry,
@@ -32,6 +36,9 @@ use crate::{
 
 /// A reconciler that has been silent for this long is stuck.
 const MAX_SILENCE: Duration = Duration::from_secs(60);
+
+/// The most notices that wait for the next round of Events.
+const MAX_NOTICES: usize = 1024;
 
 /// What holds for the whole node.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -50,6 +57,8 @@ pub struct View {
     bpf_dir: BpfDir,
     rows: Mutex<BTreeMap<AttachmentId, Arc<Row>>>,
     settings: watch::Sender<Settings>,
+    kubernetes: Mutex<Option<KubernetesStatus>>,
+    notices: broadcast::Sender<Notice>,
     is_ready: AtomicBool,
     heartbeat: Mutex<Instant>,
 }
@@ -76,6 +85,8 @@ impl View {
             telemetry: Telemetry::new()?,
             rows: Mutex::default(),
             settings: watch::Sender::default(),
+            kubernetes: Mutex::default(),
+            notices: broadcast::Sender::new(MAX_NOTICES),
             is_ready: AtomicBool::new(false),
             heartbeat: Mutex::new(Instant::now()),
             maps,
@@ -101,6 +112,26 @@ impl View {
     /// The settings now, and word of each change.
     pub fn settings(&self) -> watch::Receiver<Settings> {
         self.settings.subscribe()
+    }
+
+    pub fn set_kubernetes(&self, status: KubernetesStatus) {
+        *lock(&self.kubernetes) = Some(status);
+    }
+
+    /// Tells a pod's owner that its bond has switched. It never waits.
+    #[expect(dead_code, reason = "bonds do not switch yet")]
+    pub fn notify_switch(&self, pod: PodName, message: String) {
+        // Without Kubernetes nobody listens.
+        let _ = self.notices.send(Notice { pod, reason: Reason::BondSwitched, message });
+    }
+
+    pub fn notices(&self) -> broadcast::Receiver<Notice> {
+        self.notices.subscribe()
+    }
+
+    /// What is wrong with pods' limits now, each with the pod's UID if known.
+    pub fn complaints(&self) -> Vec<(Option<String>, Notice)> {
+        self.rows().iter().flat_map(|row| row.complaints()).collect()
     }
 
     pub fn set_ready(&self) {
@@ -144,6 +175,9 @@ impl View {
 
     pub fn status(&self) -> Result<NodeStatus> {
         let Settings { mode, mut problems, .. } = self.settings.borrow().clone();
+        let kubernetes = lock(&self.kubernetes).clone();
+        let away = kubernetes.as_ref().and_then(|kubernetes| kubernetes.error.as_ref());
+        problems.extend(away.map(|error| format!("{error}; limits stay as they are")));
         let rows = self.rows();
         problems.extend(rows.iter().flat_map(|row| row.problems()));
         Ok(NodeStatus {
@@ -156,6 +190,7 @@ impl View {
             attachments: rows.len(),
             limited: rows.iter().filter(|row| row.is_limited()).count(),
             mode,
+            kubernetes,
             problems,
         })
     }

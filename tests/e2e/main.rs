@@ -4,9 +4,11 @@ mod clients;
 mod cni;
 mod demo;
 mod install;
+mod kubernetes;
 mod packages;
 mod rig;
 mod shaping;
+mod takeover;
 
 fn main() {
     let mut cases = Vec::new();
@@ -15,6 +17,8 @@ fn main() {
     cases.extend(install::cases());
     cases.extend(cni::cases());
     cases.extend(packages::cases());
+    cases.extend(kubernetes::cases());
+    cases.extend(takeover::cases());
     cases.extend(rig::cases());
     cases.extend(shaping::cases());
     weir_tests::harness::main(cases)

@@ -11,11 +11,17 @@ use weir_api::{
 use weir_net::{netlink::Netlink, netns::Netns, tc, teardown};
 
 use super::uninstall::Failures;
-use crate::{cli::Dirs, kernel, run::SoleAgent};
+use crate::{cli::Dirs, cluster::ClusterFile, kernel, reconcile::Takeover, run::SoleAgent};
 
 /// The files that the agent keeps at the top of the run dir.
-const RUN_FILES: [&str; 4] =
-    ["agent.json", "agent.sock", "last-good-config.json", "overrides.json"];
+const RUN_FILES: [&str; 6] = [
+    "agent.json",
+    "agent.sock",
+    "last-good-config.json",
+    "overrides.json",
+    ClusterFile::NAME,
+    Takeover::FILE,
+];
 
 /// Frees every pod of Weir's programs, qdiscs and ifbs. Bonds are taken apart;
 /// every other interface keeps working.

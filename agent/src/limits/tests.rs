@@ -33,7 +33,8 @@ impl Setting {
     }
 
     fn annotate_pod(&mut self, uid: &str, pairs: &[(&str, &str)]) {
-        let facts = PodFacts { uid: uid.into(), annotations: annotations(pairs) };
+        let facts =
+            PodFacts { uid: uid.into(), annotations: annotations(pairs), ..PodFacts::default() };
         self.cluster.pods.insert(self.record.pod_name(), facts);
     }
 

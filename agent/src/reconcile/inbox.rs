@@ -7,9 +7,12 @@ use tokio::sync::oneshot;
 use weir_api::protocol::{Refusal, RefusalKind, Request};
 use weir_dataplane::maps::Slot;
 
+use crate::cluster::Cluster;
+
 pub(super) enum Command {
     Request(Request, oneshot::Sender<Result<Value, Refusal>>),
     Wake(Slot),
+    Cluster(Cluster),
 }
 
 #[derive(Clone)]
@@ -30,6 +33,11 @@ impl Inbox {
     /// Has an attachment visited soon.
     pub fn wake(&self, slot: Slot) {
         self.send(Command::Wake(slot));
+    }
+
+    /// Replaces the view of the cluster, ahead of any later request.
+    pub fn set_cluster(&self, cluster: Cluster) {
+        self.send(Command::Cluster(cluster));
     }
 
     fn send(&self, command: Command) {

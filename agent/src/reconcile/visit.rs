@@ -14,6 +14,7 @@ use super::{
     Reconciler,
     shaping::{self, Outcome},
     site::{self, Site},
+    takeover::Pass,
 };
 use crate::{limits::Plan, view::Row};
 
@@ -67,11 +68,20 @@ impl Reconciler {
         plan: &Plan,
         is_audit: bool,
     ) -> Result<Outcome> {
+        self.end_adoption(record);
+        let may_take_over = self.may_take_over();
         let maps = &mut self.kernel.maps;
         let owner = maps.slot(record.id()).and_then(|slot| maps.owner(slot));
         let site = Site::open(&self.host, netns, record, owner)?;
+        if owner.is_none_or(|owner| owner.created_micros != record.created_micros) {
+            self.takeover.survey(record, &site);
+        }
         let slot = maps.claim(site.owner(record))?;
-        let outcome = shaping::apply(&mut self.kernel, &site, record.id(), slot, plan, is_audit)?;
+        let outcome =
+            self.takeover.around(record, &site, may_take_over.then_some(plan), |pass| {
+                let is_audit = is_audit && pass == Pass::First;
+                shaping::apply(&mut self.kernel, &site, record.id(), slot, plan, is_audit)
+            })?;
         for repair in outcome.made.iter().filter(|_| is_audit) {
             warn!(pod = %record.pod_name(), interface = %record.interface, "repaired a {repair} that was removed or displaced");
             self.view.telemetry.repairs.with_label_values(&[repair.as_str()]).inc();
@@ -83,6 +93,8 @@ impl Reconciler {
     /// errors, and returns the first.
     pub(super) fn release(&mut self, id: AttachmentId) -> Result<()> {
         self.view.withdraw(id);
+        self.takeover.forget(id);
+        self.note_end(id);
         let record = self
             .entries
             .get(&id)

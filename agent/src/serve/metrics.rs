@@ -204,5 +204,10 @@ fn add_agent(page: &mut Page, view: &View) -> Result<()> {
     ] {
         page.add(name, help, [(Vec::new(), value)])?;
     }
+    page.add(
+        "weir_agent_kubernetes_connected",
+        "1 while the watch of the API server works. Absent without Kubernetes.",
+        status.kubernetes.map(|kubernetes| (Vec::new(), kubernetes.connected.into())),
+    )?;
     view.telemetry.collect().into_iter().try_for_each(|family| page.encode(family))
 }

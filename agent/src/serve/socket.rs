@@ -73,6 +73,9 @@ async fn read_request(stream: &mut UnixStream) -> Result<Request, Refusal> {
 
 impl Service {
     async fn answer(&self, request: Request) -> Answer {
+        if let Some(watch) = &self.watch {
+            watch.catch_up(&request).await;
+        }
         match request {
             Request::Status => self.read(View::status).await,
             Request::List => self.read(View::listing).await,

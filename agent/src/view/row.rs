@@ -13,10 +13,10 @@ use weir_dataplane::{
     time::Instant,
 };
 
-use super::way_of;
+use super::{Notice, notice, way_of};
 use crate::{kernel::Maps, limits::Plan};
 
-const OBSERVING: &str = "the node is in observe mode";
+pub(super) const OBSERVING: &str = "the node is in observe mode";
 const BYPASSED: &str = "bypass is on";
 
 /// What is wrong with one direction's limit.
@@ -31,6 +31,7 @@ pub enum Fault {
 pub struct Row {
     slot: Option<Slot>,
     created_micros: u64,
+    pod_uid: Option<String>,
     /// Without its counters.
     status: AttachmentStatus,
 }
@@ -78,7 +79,22 @@ impl Row {
             egress,
             error,
         };
-        Self { slot, created_micros: record.created_micros, status }
+        Self {
+            slot,
+            created_micros: record.created_micros,
+            pod_uid: record.pod_uid.clone(),
+            status,
+        }
+    }
+
+    /// For a pod that has no attachment.
+    pub fn with_kind(mut self, kind: &str) -> Self {
+        kind.clone_into(&mut self.status.kind);
+        self
+    }
+
+    pub(super) fn complaints(&self) -> impl Iterator<Item = (Option<String>, Notice)> {
+        notice::complaints(&self.status).into_iter().map(|notice| (self.pod_uid.clone(), notice))
     }
 
     pub(super) fn order(&self) -> impl Ord {

@@ -1,9 +1,11 @@
 //! DEL, which succeeds whatever is missing or wrong.
 
 use weir_api::{
+    names::ContainerId,
     paths::{DEFAULT_RUN_DIR, RunDir},
     record::Kind,
 };
+use weir_net::netns::Netns;
 
 use crate::{
     agent::Agent,
@@ -42,8 +44,19 @@ pub fn del(environment: &Environment, document: Result<Document<'_>>) -> Result<
         wired: document.may_wire(),
         ..Hints::default()
     };
-    detach(&run_dir, &Agent::new(&run_dir), &key, &hints);
+    let agent = Agent::new(&run_dir);
+    if let Some(adopted) = adopted_key(&run_dir, &key, &hints) {
+        detach(&run_dir, &agent, &adopted, &Hints::default());
+    }
+    detach(&run_dir, &agent, &key, &hints);
     Ok(())
+}
+
+/// The key under which the agent has adopted this interface, if it has.
+fn adopted_key(run_dir: &RunDir, key: &Key, hints: &Hints) -> Option<Key> {
+    let cookie = Netns::open(hints.netns.as_deref()?).ok()?.cookie().ok()?;
+    let adopted = Key { container_id: ContainerId::adopted(cookie), ..key.clone() };
+    run_dir.record(adopted.id()).exists().then_some(adopted)
 }
 
 /// In a chain such as bond, tuning, bandwidth, Weir is called twice. The

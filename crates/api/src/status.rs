@@ -25,9 +25,22 @@ pub struct NodeStatus {
     pub attachments: usize,
     /// Attachments with a limit in either direction.
     pub limited: usize,
+    /// Absent where the agent runs without Kubernetes.
+    #[serde(default)]
+    pub kubernetes: Option<KubernetesStatus>,
     /// What an operator should look at: a refused node config, a damaged
     /// record, a limit that is invalid or not enforced.
     pub problems: Vec<String>,
+}
+
+/// The agent's watch of the API server.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct KubernetesStatus {
+    pub node: String,
+    pub connected: bool,
+    /// Why not. Absent until the first attempt has ended.
+    pub error: Option<String>,
 }
 
 /// The qdisc that releases packets at their departure times.
@@ -66,7 +79,8 @@ pub struct AttachmentStatus {
     pub container_id: ContainerId,
     pub interface: IfName,
     pub network: NetworkName,
-    /// `chained`, `adopted`, `routed`, `bonded` or `host`.
+    /// `chained`, `adopted`, `routed`, or `bonded`. A pod that has a limit and
+    /// no attachment is `host` if it uses the host's network, or else `missing`.
     pub kind: String,
     pub ingress: DirectionStatus,
     pub egress: DirectionStatus,

@@ -3,6 +3,7 @@
 pub mod filter;
 pub mod pacer;
 pub mod qdisc;
+pub mod stock;
 
 use rtnetlink::{
     packet_core::{DefaultNla, Emitable},

@@ -42,6 +42,7 @@ pub const CONFLIST: &str = "/etc/cni/net.d/10-test.conflist";
 #[derive(Debug)]
 pub struct Cluster {
     daemons: Vec<Daemon>,
+    api_server: Option<Daemon>,
     /// Dropped last, to end what the daemons leave behind.
     _cgroup: cgroup::Cgroup,
 }
@@ -52,7 +53,8 @@ impl Cluster {
     pub fn start() -> Result<Self> {
         sandbox::require()?;
         fs::create_dir(file(""))?;
-        let mut cluster = Self { daemons: Vec::new(), _cgroup: cgroup::Cgroup::enter()? };
+        let mut cluster =
+            Self { daemons: Vec::new(), api_server: None, _cgroup: cgroup::Cgroup::enter()? };
         host::prepare()?;
         pki::create()?;
         let primary = Conflist::new([conflist::ptp(conflist::ipam()), conflist::bandwidth()]);
@@ -120,6 +122,16 @@ impl Cluster {
              --advertise-client-urls http://127.0.0.1:2379 --listen-peer-urls http://127.0.0.1:2380
              --heartbeat-interval 50 --election-timeout 250",
         )?;
+        self.resume_api_server()
+    }
+
+    /// Kills the API server. Pods, the kubelet and etcd run on.
+    pub fn kill_api_server(&mut self) {
+        self.api_server = None;
+    }
+
+    /// Starts the API server, and waits until it answers.
+    pub fn resume_api_server(&mut self) -> Result<()> {
         let args = format!(
             "--etcd-servers http://127.0.0.1:2379 --secure-port 443 --allow-privileged
              --advertise-address {NODE_ADDRESS} --service-cluster-ip-range 10.96.0.0/24
@@ -130,7 +142,9 @@ impl Cluster {
              --kubelet-client-certificate admin.crt --kubelet-client-key admin.key
              --kubelet-preferred-address-types InternalIP"
         );
-        self.spawn("kube-apiserver", &args)?;
+        let mut command = self.command("kube-apiserver");
+        self.api_server =
+            Some(Daemon::spawn("kube-apiserver", command.args(args.split_whitespace()))?);
         eventually_within(secs(180), "the API server and the runtime answer", || {
             crate::http::get("127.0.0.1:2379", "/health")?.success()?;
             std::net::TcpStream::connect("127.0.0.1:443")?;

@@ -1,13 +1,27 @@
 //! `weirctl status`
 
 use anyhow::Result;
-use weir_api::{protocol::Request, status::NodeStatus};
+use weir_api::{
+    protocol::Request,
+    status::{KubernetesStatus, NodeStatus},
+};
 
 use crate::Context;
 
 pub fn run(context: &Context) -> Result<()> {
     let status: NodeStatus = context.agent.ask(Request::Status)?;
     context.out.show(&status, || lines(&status))
+}
+
+fn kubernetes(status: Option<&KubernetesStatus>) -> String {
+    match status {
+        None => "not used".to_owned(),
+        Some(KubernetesStatus { connected: true, node, .. }) => {
+            format!("connected, as node {node}")
+        }
+        Some(KubernetesStatus { error: None, node, .. }) => format!("connecting, as node {node}"),
+        Some(KubernetesStatus { node, .. }) => format!("NOT connected, as node {node}"),
+    }
 }
 
 fn lines(status: &NodeStatus) -> Vec<String> {
@@ -21,6 +35,7 @@ fn lines(status: &NodeStatus) -> Vec<String> {
     let facts = [
         ("Agent:", format!("{state}, version {}", status.version)),
         ("Mode:", status.mode.to_string()),
+        ("Kubernetes:", kubernetes(status.kubernetes.as_ref())),
         ("Bypass:", bypass.to_owned()),
         ("Pacer:", status.pacer.to_string()),
         ("Attach:", status.attach.to_string()),

@@ -31,7 +31,7 @@ pub enum Side {
 }
 
 impl Side {
-    const fn parent(self) -> u32 {
+    pub(super) const fn parent(self) -> u32 {
         match self {
             Self::Ingress => 0xffff_fff2,
             Self::Egress => 0xffff_fff3,

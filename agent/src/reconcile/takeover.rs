@@ -1,0 +1,129 @@
+//! Taking a pod over from the stock `bandwidth` plugin.
+//!
+//! Only what was there when Weir first saw the interface is removed, and only
+//! once: whatever comes later, or comes back, has an owner that still runs.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use tracing::{info, warn};
+use weir_api::{
+    names::AttachmentId,
+    node_config::Mode,
+    paths::RunDir,
+    rate::{Direction, PerDirection},
+    record::{Kind, Record},
+    store::{self, Versioned},
+};
+use weir_net::tc::stock::StockShaper;
+
+use super::{
+    shaping::Outcome,
+    site::{End, Site},
+};
+use crate::{limits::Plan, view::Fault};
+
+/// The stock shapers that are still to be replaced. In observe mode that may be
+/// weeks and many restarts away.
+pub struct Takeover {
+    path: PathBuf,
+    stored: Stored,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Pass {
+    First,
+    AfterRemoval,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Stored {
+    attachments: BTreeMap<AttachmentId, PerDirection<bool>>,
+}
+
+impl Versioned for Stored {
+    const VERSION: u32 = 1;
+}
+
+impl Takeover {
+    pub const FILE: &str = "stock-shapers.json";
+
+    pub fn load(run_dir: &RunDir) -> Self {
+        let path = run_dir.path().join(Self::FILE);
+        let stored = store::load(&path).inspect_err(|error| warn!("{error}"));
+        Self { stored: stored.ok().flatten().unwrap_or_default(), path }
+    }
+
+    /// Notes what is on an interface that Weir has not touched yet.
+    pub fn survey(&mut self, record: &Record, site: &Site<'_>) {
+        let is_another_plugins = matches!(record.kind, Kind::Chained | Kind::Adopted);
+        let Some(end) = site.host_end().filter(|_| is_another_plugins) else { return };
+        match end.netlink.stock_shaper(end.link) {
+            Ok(StockShaper { tbf, ifb }) => {
+                self.set(record.id(), PerDirection { ingress: tbf, egress: ifb.is_some() });
+            }
+            Err(error) => warn!(pod = %record.pod_name(), "{error}"),
+        }
+    }
+
+    /// Runs `apply`, and again after each part of a stock shaper that it makes
+    /// needless. So egress is never without a limit, and ingress, where both
+    /// want the same root qdisc, only between two steps. Without a `plan`
+    /// nothing is removed.
+    pub fn around(
+        &mut self,
+        record: &Record,
+        site: &Site<'_>,
+        plan: Option<&Plan>,
+        mut apply: impl FnMut(Pass) -> Result<Outcome>,
+    ) -> Result<Outcome> {
+        let mut outcome = apply(Pass::First)?;
+        let (Some(plan), Some(end)) = (plan.filter(|it| it.mode == Mode::Enforce), site.host_end())
+        else {
+            return Ok(outcome);
+        };
+        // Egress first: on kernels without tcx, its `ingress` qdisc is in the way.
+        for direction in [Direction::Egress, Direction::Ingress] {
+            let mut left = self.stored.attachments.get(&record.id()).copied().unwrap_or_default();
+            let is_uncovered = direction == Direction::Egress
+                && matches!(outcome.faults.egress, Some(Fault::NotEnforced(_)));
+            // With no word on this direction, the stock limit may be from static keys.
+            if !left[direction] || plan.directions[direction].source.is_none() || is_uncovered {
+                continue;
+            }
+            remove(end, direction)?;
+            let applied = apply(Pass::AfterRemoval);
+            info!(pod = %record.pod_name(), %direction, "replaced the stock plugin's shaper");
+            left[direction] = false;
+            self.set(record.id(), left);
+            // What the second pass made is no repair.
+            outcome = Outcome { made: outcome.made, ..applied? };
+        }
+        Ok(outcome)
+    }
+
+    pub fn forget(&mut self, id: AttachmentId) {
+        self.set(id, PerDirection::default());
+    }
+
+    fn set(&mut self, id: AttachmentId, left: PerDirection<bool>) {
+        let has_changed = match left.ingress || left.egress {
+            true => self.stored.attachments.insert(id, left) != Some(left),
+            false => self.stored.attachments.remove(&id).is_some(),
+        };
+        let saved = match self.stored.attachments.is_empty() {
+            _ if !has_changed => Ok(()),
+            true => store::remove(&self.path),
+            false => store::save(&self.path, &self.stored),
+        };
+        saved.unwrap_or_else(|error| warn!("{error}"));
+    }
+}
+
+fn remove(end: End<'_>, direction: Direction) -> weir_net::Result<()> {
+    match direction {
+        Direction::Egress => end.netlink.remove_stock_egress(end.link),
+        Direction::Ingress => end.netlink.remove_stock_ingress(end.link),
+    }
+}
