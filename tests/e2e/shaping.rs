@@ -1,30 +1,63 @@
-//! Real traffic against limits. The bounds are the ones that hold on a busy
+//! Real packets against limits. The bounds are those that hold on a busy
 //! machine: a limit is never passed, and traffic gets through.
+
+mod changes;
+mod evasion;
+mod neighbours;
+mod programs;
+mod traffic;
+
+use std::time::Instant;
 
 use weir_api::rate::Direction;
 use weir_tests::{prelude::*, traffic::Route};
 
 pub fn cases() -> Vec<Case> {
-    vec![case!(tcp_is_held_and_counted_both_ways)]
+    [traffic::cases(), changes::cases(), evasion::cases(), neighbours::cases(), programs::cases()]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 pub fn route<'a>(direction: Direction, pod: &'a Pod, peer: &'a Ns) -> Route<'a> {
     if direction == Direction::Egress { pod.to(peer) } else { peer.to(pod) }
 }
 
-fn tcp_is_held_and_counted_both_ways() -> Result<()> {
-    let node = Node::start()?;
-    let peer = node.peer()?;
-    let mut pod = Pod::new("web")?.ingress("10M").egress("10M");
-    node.add(&Conflist::chained().dual_stack(), &mut pod)?;
-    for direction in Direction::BOTH {
-        let tcp = Tcp::lasting(secs(3))
-            .flows(4)
-            .congestion(Congestion::Cubic)
-            .run(route(direction, &pod, &peer))?;
-        println!("{:?} {}", tcp.received, tcp.retransmit_share());
-        ensure!(tcp.received.mean() < 10e6 && tcp.received.mean() > 5e6);
-    }
-    println!("{:#?}", node.attachment(&pod)?);
+/// What got through a flood.
+#[derive(Debug)]
+pub struct Flooded {
+    /// Payload over the limit.
+    pub load: f64,
+    pub packets: u64,
+}
+
+/// Floods for a second, and again until the machine has managed to offer at
+/// least twice `limit`.
+pub fn flood(route: Route<'_>, limit: f64) -> Result<Flooded> {
+    route.reach()?;
+    eventually("the machine offers twice the limit", || {
+        // Timed from outside, so that a late reader cannot look like a burst.
+        let started = Instant::now();
+        let report = Flood::new(4.0 * limit, secs(1)).run(route)?;
+        ensure!(report.offered > 2.0 * limit, "{report:?}");
+        let bytes = report.received.bytes;
+        Ok(Flooded {
+            load: bytes as f64 * 8.0 / started.elapsed().as_secs_f64() / limit,
+            packets: bytes / 1400,
+        })
+    })
+}
+
+pub fn ensure_held(route: Route<'_>, limit: f64) -> Result<()> {
+    let flooded = flood(route, limit)?;
+    ensure!((0.1..=1.05).contains(&flooded.load), "to {} at {limit}: {flooded:?}", route.to.name());
     Ok(())
+}
+
+pub fn ensure_not_held(route: Route<'_>, limit: f64) -> Result<()> {
+    eventually("traffic passes the limit", || {
+        let flooded = flood(route, limit)?;
+        ensure!(flooded.load > 1.6, "to {} at {limit}: {flooded:?}", route.to.name());
+        Ok(())
+    })
 }

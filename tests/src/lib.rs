@@ -16,6 +16,7 @@
 //! ```
 
 pub mod agent;
+pub mod bpf;
 pub mod cluster;
 pub mod cni;
 pub mod conflist;

@@ -1,0 +1,205 @@
+//! The shaper's decisions, over simulated arrivals and an ideal pacer.
+
+use proptest::{prelude::*, test_runner::RngSeed};
+use weir_dataplane::{
+    maps::{DropReason, Way},
+    shaper::{Flows, Pacer, Packet, Release, Shape, State, Verdict},
+    time::{Instant, Span},
+};
+
+const FRAME: u32 = 1514;
+
+struct Shaper {
+    shape: Shape,
+    state: State,
+    flows: Box<Flows>,
+    now: Instant,
+    takes_marks: bool,
+    marks: usize,
+    /// Each passed packet's flow, departure and size.
+    sent: Vec<(u32, Instant, u32)>,
+}
+
+impl Shaper {
+    fn new(way: Way, rate: u64) -> Self {
+        Self {
+            shape: Shape::new(way, rate, None, 1500, Pacer::FQ),
+            state: State::default(),
+            flows: Box::default(),
+            now: Instant::from_nanos(1 << 40),
+            takes_marks: false,
+            marks: 0,
+            sent: Vec::new(),
+        }
+    }
+
+    /// Lets the time pass that `bytes` take.
+    fn idle(&mut self, bytes: u32) {
+        self.now = self.now + self.shape.cost(bytes);
+    }
+
+    fn offer(&mut self, flow: u32, bytes: u32) -> Verdict {
+        let packet = Packet {
+            bytes,
+            flow_hash: flow.wrapping_add(1).wrapping_mul(2_654_435_761).rotate_left(9),
+        };
+        let mark = || {
+            self.marks += usize::from(self.takes_marks);
+            self.takes_marks
+        };
+        let verdict =
+            self.shape.decide(&self.state, &self.flows, packet, Release::OnTime, self.now, mark);
+        match verdict {
+            Verdict::Sparse => self.sent.push((flow, self.now, bytes)),
+            Verdict::Bulk(wait) => self.sent.push((flow, self.now + wait, bytes)),
+            Verdict::Drop(_) => {}
+        }
+        verdict
+    }
+
+    /// What has been passed, over what the rate carries up to the last departure.
+    fn load_since(&self, start: Instant) -> f64 {
+        let end = self.sent.iter().map(|(_, departure, _)| *departure - start).max().unwrap();
+        self.sent.iter().map(|(.., bytes)| self.shape.cost(*bytes).0 as f64).sum::<f64>()
+            / end.0 as f64
+    }
+}
+
+fn rates() -> impl Strategy<Value = u64> {
+    prop::sample::select(vec![1_000, 1_000_000, 10_000_000, 100_000_000, 1_000_000_000])
+}
+
+fn ways() -> impl Strategy<Value = Way> {
+    prop::sample::select(vec![Way::Ingress, Way::Egress])
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 32, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn a_flow_is_never_reordered(
+        way in ways(), rate in rates(),
+        arrivals in prop::collection::vec((0u32..40, 60u32..9000, 0u32..6000), 2000),
+    ) {
+        let mut shaper = Shaper::new(way, rate);
+        for (flow, bytes, gap) in arrivals {
+            shaper.idle(gap);
+            shaper.offer(flow, if flow % 2 == 0 { bytes } else { 100 });
+        }
+        let mut last = [Instant::from_nanos(1 << 40); 40];
+        for (flow, departure, _) in shaper.sent {
+            prop_assert!(departure - last[flow as usize] >= Span::ZERO);
+            last[flow as usize] = departure;
+        }
+    }
+
+    #[test]
+    fn any_number_of_flows_fills_the_limit_and_no_more(
+        way in ways(), flows in prop::sample::select(vec![1u32, 4, 128, 100_000]), bytes in 300u32..=FRAME,
+        rate in prop::sample::select(vec![1_000u64, 1_000_000, 10_000_000]),
+    ) {
+        let mut shaper = Shaper::new(way, rate);
+        let start = shaper.now;
+        for packet in 0..20_000 {
+            shaper.idle(bytes / 4);
+            shaper.offer(packet % flows, bytes);
+        }
+        let load = shaper.load_since(start);
+        prop_assert!((0.99..1.02).contains(&load), "{}", load);
+    }
+
+    #[test]
+    fn a_request_goes_ahead_of_any_flood(way in ways(), flows in 1u32..200) {
+        let mut shaper = Shaper::new(way, 10_000_000);
+        for packet in 0..10_000 {
+            shaper.idle(FRAME / 3);
+            shaper.offer(packet % flows, FRAME);
+            if packet % 50 == 49 {
+                prop_assert_eq!(shaper.offer(1000, 106), Verdict::Sparse);
+            }
+        }
+    }
+}
+
+#[test]
+fn the_lowest_rate_passes_the_largest_packet() {
+    let mut shaper = Shaper::new(Way::Ingress, 1_000);
+    assert_eq!(shaper.offer(0, 65_536), Verdict::Bulk(Span::ZERO));
+    assert_eq!(shaper.offer(0, 65_536), Verdict::Drop(DropReason::Horizon));
+    shaper.idle(65_536);
+    assert_eq!(shaper.offer(0, 65_536), Verdict::Bulk(Span::ZERO));
+}
+
+#[test]
+fn a_flood_is_cut_back_and_a_light_flow_beside_it_loses_nothing() {
+    let mut shaper = Shaper::new(Way::Ingress, 100_000_000);
+    for packet in 0..20_000 {
+        shaper.idle(FRAME / 2);
+        shaper.offer(0, FRAME);
+        if packet % 10 == 0 {
+            assert!(!matches!(shaper.offer(1, FRAME), Verdict::Drop(_)), "packet {packet}");
+        }
+    }
+    assert!(shaper.state.delay(&shaper.shape, shaper.now) < Span::from_millis(10));
+}
+
+/// One flow that keeps 100 packets queued, and its congestion drops and marks.
+fn standing_queue(takes_marks: bool) -> (usize, usize) {
+    let mut shaper = Shaper { takes_marks, ..Shaper::new(Way::Ingress, 100_000_000) };
+    let mut drops = 0;
+    for _ in 0..10_000 {
+        shaper.idle(FRAME);
+        while shaper.state.delay(&shaper.shape, shaper.now) < shaper.shape.cost(100 * FRAME) {
+            drops += usize::from(shaper.offer(0, FRAME) == Verdict::Drop(DropReason::Congestion));
+        }
+    }
+    (drops, shaper.marks)
+}
+
+#[test]
+fn a_standing_queue_brings_marks_or_else_a_few_drops() {
+    let (drops, marks) = standing_queue(true);
+    assert!(drops == 0 && marks > 10, "{drops} drops, {marks} marks");
+    let (drops, marks) = standing_queue(false);
+    assert!((10..200).contains(&drops) && marks == 0, "{drops} drops, {marks} marks");
+}
+
+#[test]
+fn behind_htb_a_flow_is_sparse_only_once_its_packets_are_reported_out() {
+    let Shaper { shape, state, flows, now, .. } = Shaper::new(Way::Ingress, 100_000_000);
+    let offer = |flow_hash, bytes, now| {
+        shape.decide(&state, &flows, Packet { bytes, flow_hash }, Release::Reported, now, || false)
+    };
+    for _ in 0..3 {
+        offer(1, 65_536, now);
+    }
+    let Verdict::Bulk(wait) = offer(2, 20_000, now) else {
+        panic!("a large packet was not queued")
+    };
+    offer(1, 65_536, now);
+    offer(3, 65_536, now);
+
+    let late = now + wait + Span::from_millis(8);
+    let Verdict::Bulk(wait) = offer(2, 100, late) else {
+        panic!("it overtook a packet still queued")
+    };
+    offer(3, 65_536, late);
+    let out = late + wait + Span::from_millis(1);
+    state.report_release(late + wait, out);
+    assert_eq!(offer(2, 100, out), Verdict::Sparse);
+}
+
+#[test]
+fn the_backstop_passes_what_a_pacer_releases_and_little_more() {
+    let Shaper { shape, state, mut now, .. } = Shaper::new(Way::Egress, 10_000_000);
+    for _ in 0..100 {
+        // One whole GSO packet, cut into segments behind the pacer.
+        assert!((0..45).all(|_| shape.backstop(&state, FRAME, now)));
+        now = now + shape.cost(45 * FRAME);
+    }
+    let passed = (0..100_000).filter(|step| {
+        shape.backstop(&state, FRAME, now + Span::from_millis(1).halved(3).times(*step))
+    });
+    let load = passed.count() as f64 * f64::from(FRAME) * 8.0 / (10e6 * 12.5);
+    assert!((1.0..1.03).contains(&load), "{load}");
+}
