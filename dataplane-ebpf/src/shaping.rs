@@ -17,6 +17,11 @@ use crate::{
 
 /// In `tc_index`, which survives a veth: the host end has charged this packet.
 const CHARGED: u32 = 0x5745;
+/// The same in the flow hash, above the bits by which `fq` tells flows apart.
+/// A later program that ends the chain resets `tc_index`, and one that rewrites
+/// addresses may reset the hash, so a packet carries both.
+const CHARGED_HASH: u32 = 0x9d15_2c00;
+const FLOW_BITS: u32 = 0x3ff;
 /// In `tc_index`: the packet has been shaped in the pod, and is for its ifb.
 const FOR_IFB: u32 = 0x5746;
 /// Before 6.7, `fq` sends this priority without looking at the timestamp.
@@ -39,7 +44,7 @@ pub fn weir_pod_out(ctx: TcContext) -> i32 {
 pub fn weir_host_in(ctx: TcContext) -> i32 {
     let Some(pass) = Pass::new(&ctx, Way::Egress) else { return NEXT };
     // One pod must not vouch for a packet to another.
-    pass.skb.take_mark(CHARGED);
+    take_charged_marks(pass.skb);
     if pass.shape().is_limited()
         && let Some(state) = maps::state(pass.slot, pass.way)
     {
@@ -58,14 +63,18 @@ pub fn weir_host_in(ctx: TcContext) -> i32 {
 #[classifier]
 pub fn weir_host_out(ctx: TcContext) -> i32 {
     let Some(pass) = Pass::new(&ctx, Way::Ingress) else { return NEXT };
+    if !pass.pace(true) {
+        return DROP;
+    }
     pass.skb.set_tc_index(CHARGED);
-    if pass.pace(true) { NEXT } else { DROP }
+    pass.skb.set_hash(CHARGED_HASH | pass.skb.hash() & FLOW_BITS);
+    NEXT
 }
 
 #[classifier]
 pub fn weir_pod_in(ctx: TcContext) -> i32 {
     let Some(pass) = Pass::new(&ctx, Way::Ingress) else { return NEXT };
-    let verdict = if pass.skb.take_mark(CHARGED) && pass.attachment.flags.has(Flags::HOST_OUT) {
+    let verdict = if take_charged_marks(pass.skb) && pass.attachment.flags.has(Flags::HOST_OUT) {
         pass.report_release();
         NEXT
     } else if pass.is_limited() {
@@ -89,6 +98,16 @@ pub fn weir_pod_queue(ctx: TcContext) -> i32 {
         }
         _ => NEXT,
     }
+}
+
+/// Whether the host end has charged the packet. It wipes the marks.
+#[inline(always)]
+fn take_charged_marks(skb: Skb) -> bool {
+    let is_in_hash = skb.hash() & !FLOW_BITS == CHARGED_HASH;
+    if is_in_hash {
+        skb.forget_hash();
+    }
+    skb.take_mark(CHARGED) | is_in_hash
 }
 
 #[inline(always)]

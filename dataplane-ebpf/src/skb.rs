@@ -1,7 +1,10 @@
 //! The packet that a TC program is given. Headers are read by value, so no
 //! pointer into the packet exists.
 
-use core::mem::MaybeUninit;
+use core::{
+    arch::asm,
+    mem::{MaybeUninit, offset_of},
+};
 
 use aya_ebpf::{
     bindings::{__sk_buff, bpf_hdr_start_off::BPF_HDR_START_NET},
@@ -23,20 +26,46 @@ const MONOTONIC: u8 = 1;
 #[derive(Clone, Copy)]
 pub struct Skb(*mut __sk_buff);
 
-/// Accessors for fields of the context. Volatile access keeps the compiler from
-/// merging or narrowing them into ones that the verifier refuses.
+/// Reads or writes the context at a constant offset. The verifier accepts no
+/// other form, and the compiler, left to itself, sometimes keeps a field's
+/// address in a register.
+macro_rules! context {
+    ($skb:expr, $type:ty, $offset:expr) => {{
+        let value: u64;
+        // SAFETY: the context is valid while the program runs.
+        unsafe {
+            asm!(
+                concat!("{} = *(", stringify!($type), " *)({} + {})"),
+                out(reg) value, in(reg) $skb.0, const $offset,
+                options(nostack, readonly),
+            );
+        }
+        value as $type
+    }};
+    ($skb:expr, $type:ty, $offset:expr, $value:expr) => {{
+        let value = u64::from($value);
+        // SAFETY: as for reading; the verifier refuses a field that is read-only.
+        unsafe {
+            asm!(
+                concat!("*(", stringify!($type), " *)({} + {}) = {}"),
+                in(reg) $skb.0, const $offset, in(reg) value,
+                options(nostack),
+            );
+        }
+    }};
+}
+
+/// Accessors for fields of the context.
 macro_rules! fields {
     ($($field:ident: $type:ty $(, $setter:ident)?;)+) => {$(
         #[inline(always)]
         pub fn $field(self) -> $type {
-            // SAFETY: the context is valid while the program runs.
-            unsafe { (&raw const (*self.0).$field).read_volatile() }
+            context!(self, $type, offset_of!(__sk_buff, $field))
         }
         $(
             #[inline(always)]
             pub fn $setter(self, value: $type) {
-                // SAFETY: as for reading, and TC programs may write this field.
-                unsafe { (&raw mut (*self.0).$field).write_volatile(value) }
+                context!(self, $type, offset_of!(__sk_buff, $field), value);
             }
         )?
     )+};
@@ -53,6 +82,7 @@ impl Skb {
         wire_len: u32;
         gso_size: u32;
         protocol: u32;
+        hash: u32;
         tstamp_type: u8;
         priority: u32, set_priority;
         tc_index: u32, set_tc_index;
@@ -62,13 +92,10 @@ impl Skb {
     /// The slot that the attachment's stub left, wiped for the next program.
     #[inline(always)]
     pub fn take_slot(self) -> Slot {
-        // SAFETY: the context is valid, and TC programs may write `cb`.
-        unsafe {
-            let word = &raw mut (*self.0).cb[Slot::CB_INDEX];
-            let slot = Slot(word.read_volatile());
-            word.write_volatile(0);
-            slot
-        }
+        const OFFSET: usize = offset_of!(__sk_buff, cb) + Slot::CB_INDEX * size_of::<u32>();
+        let slot = Slot(context!(self, u32, OFFSET));
+        context!(self, u32, OFFSET, 0u32);
+        slot
     }
 
     /// Whether `tc_index` holds `mark`, which is then wiped.
@@ -132,6 +159,19 @@ impl Skb {
     pub fn flow_hash(self) -> u32 {
         // SAFETY: the context is valid.
         unsafe { helper::bpf_get_hash_recalc(self.0) }
+    }
+
+    #[inline(always)]
+    pub fn set_hash(self, hash: u32) {
+        // SAFETY: the context is valid.
+        unsafe { helper::bpf_set_hash(self.0, hash) };
+    }
+
+    /// The kernel works the hash out again if it needs one.
+    #[inline(always)]
+    pub fn forget_hash(self) {
+        // SAFETY: the context is valid.
+        unsafe { helper::bpf_set_hash_invalid(self.0) };
     }
 
     /// Sets ECN's congestion mark, if the sender understands it.

@@ -12,7 +12,7 @@ pub use flows::Flows;
 pub use shape::{Pacer, Shape};
 pub use state::State;
 
-use self::flows::Flow;
+use self::{congestion::Arrival, flows::Flow};
 use crate::{
     maps::DropReason,
     time::{Instant, Span},
@@ -91,9 +91,8 @@ impl Shape {
         if backlog > if queued == 0 { self.horizon.times(2) } else { self.horizon } {
             return Verdict::Drop(DropReason::Horizon);
         }
-        if let Some(reason) =
-            congestion::judge(self, state, flow, queued, packet.bytes, backlog + lag, now, mark)
-        {
+        let arrival = Arrival { bytes: packet.bytes, queued, delay: backlog + lag, now };
+        if let Some(reason) = congestion::judge(self, state, flow, arrival, mark) {
             return Verdict::Drop(reason);
         }
         let wait = state.clock.charge(now, cost, self.credit, self.stale);

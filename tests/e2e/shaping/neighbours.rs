@@ -113,13 +113,11 @@ fn a_foreign_root_qdisc_is_reported_and_left() -> Result<()> {
     let peer = node.peer()?;
     let mut pod = Pod::new("web")?.ingress("2M");
     let host_end = add_around(&node, &mut pod, |host_end| {
-        node.tc(&format!(
-            "qdisc add dev {host_end} root handle 1: tbf rate 1gbit burst 1m latency 25ms"
-        ))?;
+        node.tc(&format!("qdisc add dev {host_end} root handle 1: htb"))?;
         Ok(host_end.to_owned())
     })?;
     let reason = node.attachment(&pod)?.ingress.not_enforced.unwrap_or_default();
-    ensure!(reason.contains("root qdisc, tbf"), "{reason:?}");
+    ensure!(reason.contains("root qdisc, htb"), "{reason:?}");
     ensure!(node.metrics()?.of(&pod, "weir_pod_limit_enforced", &[])? == 0.0);
     ensure!(
         node.status()?

@@ -21,19 +21,26 @@ const LOSS_SHARE: u64 = 64;
 /// Past this delay, the share that may be dropped grows with it.
 const LOSS_DELAY: Span = Span::from_millis(16);
 
-/// Returns why a bulk packet is dropped, if it is. Its flow has `queued` bytes
-/// in a queue that delays by `delay`.
+/// A bulk packet, and the queue as it finds it.
+#[derive(Clone, Copy)]
+pub(super) struct Arrival {
+    pub bytes: u32,
+    /// What its flow has queued already.
+    pub queued: u32,
+    pub delay: Span,
+    pub now: Instant,
+}
+
+/// Returns why the packet is dropped, if it is.
 #[inline(always)]
 pub(super) fn judge(
     shape: &Shape,
     state: &State,
     flow: &Flow,
-    queued: u32,
-    bytes: u32,
-    delay: Span,
-    now: Instant,
+    arrival: Arrival,
     mark: impl FnOnce() -> bool,
 ) -> Option<DropReason> {
+    let Arrival { queued, delay, now, .. } = arrival;
     // The queue is part of the round trip.
     let holdoff = delay.times(2).max(MIN_HOLDOFF);
     if is_over_share(shape, flow, queued, holdoff, now) {
@@ -62,10 +69,7 @@ pub(super) fn judge(
     }
     let is_standing = !(now - state.above_since.get()).is_within(STANDING)
         || (now - state.last_signal.get()).is_within(MEMORY);
-    if !is_standing
-        || queued < shape.bytes_to_drop()
-        || !can_afford(flow, queued, bytes, delay, now)
-    {
+    if !is_standing || queued < shape.bytes_to_drop() || !can_afford(flow, arrival) {
         return None;
     }
     flow.signal(now);
@@ -78,7 +82,7 @@ pub(super) fn judge(
 /// A GSO packet is lost whole, so this makes a drop wait for a small one. It
 /// also spares BBR, which does not slow down for a loss however many it gets.
 #[inline(always)]
-fn can_afford(flow: &Flow, queued: u32, bytes: u32, delay: Span, now: Instant) -> bool {
+fn can_afford(flow: &Flow, Arrival { bytes, queued, delay, now }: Arrival) -> bool {
     // The flow sends what it has queued once in each `delay`.
     let sent = u64::from(queued).wrapping_mul(flow.since_signal(now).nanos() >> 10);
     sent >= u64::from(bytes) * LOSS_SHARE * (delay.min(LOSS_DELAY).nanos() >> 10)

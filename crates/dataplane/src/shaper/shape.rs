@@ -107,11 +107,12 @@ impl Shape {
         Span::to_send(bytes, self.bits_per_second)
     }
 
-    /// How many segments a sender may put in one packet: 1 ms of the rate.
+    /// How many segments a sender may put in one packet: 0.5 ms of the rate.
     /// Neither pacer splits a packet, and a whole 64 KiB lasts half a second at
     /// 1M.
     pub fn gso_segments(&self) -> u32 {
-        (Span::from_millis(1).bytes_at(self.bits_per_second) / self.frame_bytes.max(1)).max(2)
+        (Span::from_millis(1).halved(1).bytes_at(self.bits_per_second) / self.frame_bytes.max(1))
+            .max(2)
     }
 
     #[inline(always)]
