@@ -4,19 +4,39 @@
 #![expect(unsafe_code, reason = "aya lists only maps whose key and value types are known")]
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     fs,
     os::fd::{AsFd, AsRawFd},
     path::Path,
-    process::Command,
 };
 
 use anyhow::{Result, ensure};
 use aya::maps::{MapData, MapType};
-use serde_json::Value;
+use rtnetlink::packet_route::RouteNetlinkMessage;
 use weir_api::paths::DEFAULT_STATE_DIR;
+use weir_net::netlink::{self, Body};
 
-use crate::{conflist::LEASES, node::Node, ns::Ns, process::CommandExt};
+use crate::{conflist::LEASES, node::Node, ns::Ns};
+
+/// Netlink attributes, and what to call them.
+type Attributes = &'static [(u16, &'static str)];
+
+const LINK: Attributes = &[
+    (libc::IFLA_ADDRESS, "mac"),
+    (libc::IFLA_MTU, "mtu"),
+    (libc::IFLA_IFALIAS, "alias"),
+    (libc::IFLA_MASTER, "master"),
+    (libc::IFLA_PROMISCUITY, "promiscuity"),
+    (libc::IFLA_GSO_MAX_SEGS, "gso_max_segs"),
+    (libc::IFLA_XDP, "xdp"),
+];
+const ROUTE: Attributes = &[
+    (libc::RTA_DST, "to"),
+    (libc::RTA_GATEWAY, "via"),
+    (libc::RTA_OIF, "link"),
+    (libc::RTA_TABLE, "table"),
+];
+const RULE: Attributes = &[(2, "from"), (6, "priority"), (15, "table")];
 
 /// One line for each link, address, route, rule, qdisc, lease, record, pin and
 /// map entry.
@@ -53,23 +73,40 @@ impl Inventory {
         Ok(())
     }
 
+    /// By netlink, since starting `ip` takes a virtual machine most of a second.
     fn add_network(&mut self, ns: &Ns) -> Result<()> {
-        let queries = b"address show\nroute show table all\nrule show\n";
-        let output = ns.enter(|| {
-            Command::new("ip").args(["-json", "-details", "-batch", "-"]).feed(queries)
-        })?;
-        let tables = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Vec<Value>>();
-        let tables = tables.collect::<Result<Vec<_>, _>>()?;
-        ensure!(tables.len() == 3, "ip: {}", String::from_utf8_lossy(&output.stderr));
+        let netlink = ns.open()?.netlink()?;
+        let names: BTreeMap<_, _> =
+            netlink.links()?.into_iter().map(|it| (it.index.0, it.name)).collect();
+        let name = |index| names.get(&index).map_or("", String::as_str);
+        let dump = |message| netlink.dump("take an inventory", message);
+        let mut lines = Vec::new();
 
-        let mut lines: Vec<_> = tables[0].iter().flat_map(describe_link).collect();
-        // The kernel's own routes come and go with carriers, some time later.
-        let routes = tables[1].iter().filter(|route| route["protocol"] != "kernel");
-        lines.extend(routes.map(|it| pick("route", it, &["dst", "gateway", "dev", "table"])));
-        lines.extend(tables[2].iter().map(|rule| format!("rule {rule}")));
-        let qdiscs: Vec<Value> = serde_json::from_str(&ns.tc("-json qdisc show")?)?;
-        let qdiscs = qdiscs.iter().filter(|qdisc| qdisc["handle"] != "0:");
-        lines.extend(qdiscs.map(|qdisc| pick("qdisc", qdisc, &["kind", "dev"])));
+        for link in dump(RouteNetlinkMessage::GetLink(Default::default()))? {
+            let flags = libc::IFF_UP | libc::IFF_NOARP | libc::IFF_ALLMULTI;
+            let (name, flags) = (name(link.field(4)), link.field(8) & flags as u32);
+            lines.push(format!("link {name} flags={flags:#x}{}", pick(&link, 16, LINK)));
+        }
+        for address in netlink.addresses()?.iter().filter(|address| address.configured) {
+            lines.push(format!("address {} on {}", address.net, name(address.link.0)));
+        }
+        for route in dump(RouteNetlinkMessage::GetRoute(Default::default()))? {
+            // The kernel's own routes come and go with carriers, some time later.
+            if route.bytes()[5] != libc::RTPROT_KERNEL {
+                lines.push(format!("route /{}{}", route.bytes()[1], pick(&route, 12, ROUTE)));
+            }
+        }
+        for rule in dump(RouteNetlinkMessage::GetRule(Default::default()))? {
+            lines.push(format!("rule family={}{}", rule.bytes()[0], pick(&rule, 12, RULE)));
+        }
+        for qdisc in dump(RouteNetlinkMessage::GetQueueDiscipline(Default::default()))? {
+            // Those without a handle are the kernel's defaults.
+            if qdisc.field(8) != 0 {
+                let kind = qdisc.attributes(20).find(|(kind, _)| *kind == libc::TCA_KIND);
+                let kind = kind.map(|(_, value)| netlink::text(value));
+                lines.push(format!("qdisc {kind:?} on {}", name(qdisc.field(4))));
+            }
+        }
         self.0.extend(lines.iter().map(|line| format!("{}: {line}", ns.name())));
         Ok(())
     }
@@ -114,20 +151,10 @@ fn keys(map: &MapData, key_size: usize) -> impl Iterator<Item = Vec<u8>> {
     std::iter::successors(after(None), move |key| after(Some(key)))
 }
 
-fn pick(what: &str, object: &Value, keys: &[&str]) -> String {
-    let known = keys.iter().filter_map(|key| Some(format!(" {key}={}", object.get(key)?)));
-    known.fold(what.to_owned(), |line, pair| line + &pair)
-}
-
-fn describe_link(link: &Value) -> Vec<String> {
-    let keys =
-        ["ifname", "address", "mtu", "ifalias", "master", "promiscuity", "gso_max_segs", "xdp"];
-    let flags = link["flags"].as_array().into_iter().flatten().filter_map(Value::as_str);
-    let flags: Vec<_> = flags.filter(|flag| ["UP", "NOARP", "ALLMULTI"].contains(flag)).collect();
-    let addresses = link["addr_info"].as_array().into_iter().flatten();
-    let addresses = addresses.filter(|address| address["scope"] == "global");
-    let on_link = format!("address on {}", link["ifname"]);
-    (addresses.map(|address| pick(&on_link, address, &["local", "prefixlen"])))
-        .chain([format!("{} {flags:?}", pick("link", link, &keys))])
-        .collect()
+fn pick(body: &Body, header_len: usize, wanted: Attributes) -> String {
+    let describe = |(kind, value): (u16, &[u8])| {
+        let (_, name) = wanted.iter().find(|(wanted, _)| *wanted == kind)?;
+        Some(format!(" {name}={value:02x?}"))
+    };
+    body.attributes(header_len).filter_map(describe).collect()
 }

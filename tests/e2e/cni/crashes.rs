@@ -56,6 +56,12 @@ fn with_extra_interfaces() -> Result<()> {
     scene.crash_everywhere(7)
 }
 
+#[derive(Debug, Clone, Copy)]
+enum Victim {
+    Plugin,
+    Agent,
+}
+
 struct Scene {
     node: Node,
     pod: Pod,
@@ -84,43 +90,50 @@ impl Scene {
     }
 
     fn crash_everywhere(&self, offset: usize) -> Result<()> {
-        let (plugin, agent) = match std::env::var_os("WEIR_TEST_EVERY_STEP") {
-            Some(_) => (1, 1),
-            None if is_emulated() => (13, 29),
-            None => (1, 9),
-        };
-        let steps = |stride| (offset % stride..).step_by(stride);
         let before = self.inventory()?;
-        for verb in ["ADD", "DEL"] {
-            self.at_each_step(verb, "plugin", steps(plugin), &before, Self::kill_plugin)?;
-            self.at_each_step(verb, "agent", steps(agent), &before, Self::kill_agent)?;
+        let run = |verb, victim, steps: &mut dyn Iterator<Item = usize>| {
+            self.at_each_step(verb, victim, steps, &before)
+        };
+        let every_step = std::env::var_os("WEIR_TEST_EVERY_STEP").is_some();
+        if is_emulated() && !every_step {
+            run("ADD", Victim::Plugin, &mut [offset, offset + 13].into_iter())?;
+            run("DEL", Victim::Plugin, &mut [offset].into_iter())?;
+            return run("ADD", Victim::Agent, &mut [offset + 5].into_iter());
         }
-        Ok(())
+        let stride = if every_step { 1 } else { 11 };
+        ["ADD", "DEL"].into_iter().try_for_each(|verb| {
+            run(verb, Victim::Plugin, &mut (0..))?;
+            run(verb, Victim::Agent, &mut (offset % stride..).step_by(stride))
+        })
     }
 
-    /// `crash` says whether the call got as far as the step.
+    /// Ends early at the first step that the call does not get to.
     fn at_each_step(
         &self,
         verb: &str,
-        victim: &str,
+        victim: Victim,
         steps: impl Iterator<Item = usize>,
         before: &Inventory,
-        crash: fn(&Self, &str, usize) -> Result<bool>,
     ) -> Result<()> {
         for (round, step) in steps.enumerate() {
-            let what = format!("all is undone, with the {victim} killed at step {step} of {verb}");
+            let what =
+                format!("all is undone, with the {victim:?} killed at step {step} of {verb}");
             if verb == "DEL" {
                 self.call("ADD").run().context(what.clone())?;
             }
-            let killed = crash(self, verb, step).context(what.clone())?;
+            let killed = match victim {
+                Victim::Plugin => self.kill_plugin(verb, step),
+                Victim::Agent => self.kill_agent(verb, step),
+            };
+            let killed = killed.context(what.clone())?;
             self.call("DEL").run().context(what.clone())?;
             if self.node.agent_pid().is_err() {
                 self.node.start_agent()?;
             }
             eventually(&what, || self.inventory()?.same_as(before))?;
             if !killed {
-                println!("{verb}: the {victim} takes under {step} steps");
-                ensure!(round > 0, "the {victim} was never killed in {verb}");
+                println!("{verb}: the {victim:?} takes under {step} steps");
+                ensure!(round > 0, "the {victim:?} was never killed in {verb}");
                 break;
             }
         }

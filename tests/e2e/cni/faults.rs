@@ -10,7 +10,7 @@ use super::support::{config_of, id_of, link, record_of, refused};
 pub fn cases() -> Vec<Case> {
     vec![
         case!(bad_config_or_environment_changes_nothing).host_only(),
-        case!(del_succeeds_whatever_is_missing),
+        case!(del_succeeds_whatever_is_missing).host_only(),
         case!(a_missing_agent_stops_only_pods_that_deny).host_only(),
         case!(a_full_or_read_only_run_dir_harms_no_other_pod).host_only(),
         case!(a_failing_ipam_plugin_strands_nothing).host_only(),
