@@ -11,7 +11,10 @@ mod watch;
 use std::{sync::Arc, time::Duration};
 
 use tokio::sync::watch::{Receiver, Sender};
-use weir_api::{names::PodName, paths::RunDir, protocol::Request, status::KubernetesStatus};
+use weir_api::{
+    annotations::Annotations, names::PodName, paths::RunDir, protocol::Request,
+    status::KubernetesStatus,
+};
 
 pub use self::connect::{Connection, KubeArgs};
 use self::watch::{Kind, Seen};
@@ -95,6 +98,12 @@ impl Watch {
         });
         // What comes later is applied then.
         let _ = tokio::time::timeout(POD_PATIENCE, caught_up).await;
+    }
+
+    /// The pod's annotations, if the watch has shown it.
+    pub fn annotations(&self, pod: &PodName, uid: Option<&str>) -> Option<Annotations> {
+        let seen = self.seen.borrow();
+        seen.cluster.pods.get(pod).filter(|facts| facts.is(uid)).map(|it| it.annotations.clone())
     }
 
     fn pod_of(&self, request: &Request) -> Option<(PodName, Option<String>)> {

@@ -89,6 +89,8 @@ impl Reconciler {
             view,
             commands,
         };
+        // The socket answers from them before the first tick.
+        reconciler.publish_settings();
         Ok((reconciler, inbox))
     }
 

@@ -1,6 +1,7 @@
 //! The agent's two doors: a root-only socket, and read-only HTTP.
 
 pub mod http;
+mod interfaces;
 mod metrics;
 pub mod socket;
 

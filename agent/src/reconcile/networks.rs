@@ -1,11 +1,9 @@
-//! The plugin's questions about uplinks and networks. It never reads the node
+//! The plugin's question about an uplink. It never reads the node
 //! config itself.
 
 use weir_api::{
-    annotations::INTERFACES,
     bond::VlanId,
-    interfaces::{self, ExtraInterface},
-    names::{PodName, UplinkName},
+    names::UplinkName,
     protocol::{Refusal, RefusalKind, UplinkGrant},
 };
 
@@ -29,25 +27,5 @@ impl Reconciler {
             mtus.extend(self.host.netlink.link_by_name(link).map_err(failed)?.map(|link| link.mtu));
         }
         Ok(UplinkGrant { mtu: mtus.into_iter().min().unwrap_or(DEFAULT_MTU) })
-    }
-
-    pub(super) fn plan_interfaces(
-        &self,
-        pod: Option<&PodName>,
-        uid: Option<&str>,
-        annotation: Option<&str>,
-    ) -> Result<Vec<ExtraInterface>, Refusal> {
-        let watched = || {
-            let facts =
-                self.cluster.pods.get(pod?).filter(|it| uid.is_none_or(|uid| uid == it.uid));
-            facts?.annotations.get(INTERFACES).map(String::as_str)
-        };
-        let namespace = pod.map_or("", |pod| &pod.namespace);
-        interfaces::plan(
-            annotation.or_else(watched).unwrap_or(""),
-            namespace,
-            self.config.current(),
-        )
-        .map_err(|error| RefusalKind::Invalid.because(error.0))
     }
 }

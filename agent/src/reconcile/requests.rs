@@ -41,11 +41,9 @@ impl Reconciler {
             Request::Uplink { uplink, vlan, namespace } => {
                 encode(self.grant_uplink(&uplink, vlan, &namespace)?)
             }
-            Request::Interfaces { pod, pod_uid, annotation } => encode(self.plan_interfaces(
-                pod.as_ref(),
-                pod_uid.as_deref(),
-                annotation.as_deref(),
-            )?),
+            Request::Interfaces { .. } => {
+                Err(RefusalKind::Failed.because("the socket answers this"))
+            }
             Request::Status => encode(self.view.status().map_err(failed)?),
             Request::List => encode(self.view.listing().map_err(failed)?),
         }

@@ -79,6 +79,10 @@ impl Service {
         match request {
             Request::Status => self.read(View::status).await,
             Request::List => self.read(View::listing).await,
+            Request::Interfaces { pod, pod_uid, annotation } => {
+                to_raw_value(&self.interfaces(pod.as_ref(), pod_uid.as_deref(), annotation)?)
+                    .map_err(failed)
+            }
             other => to_raw_value(&self.inbox.request(other).await?).map_err(failed),
         }
     }
