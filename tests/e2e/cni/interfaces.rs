@@ -2,7 +2,11 @@
 
 use std::fs;
 
-use weir_tests::{inventory::Inventory, prelude::*};
+use weir_tests::{
+    cluster::{self, Cluster, tools_pod},
+    inventory::Inventory,
+    prelude::*,
+};
 
 use super::support::{NODE_CONFIG, link, refused, switch};
 
@@ -11,6 +15,7 @@ pub fn cases() -> Vec<Case> {
         case!(extra_interfaces_are_named_addressed_and_routed).host_only(),
         case!(if_one_fails_all_are_undone).host_only(),
         case!(a_reboot_leaks_no_lease).host_only(),
+        case!(the_api_server_supplies_the_annotation).cluster(),
     ]
 }
 
@@ -133,6 +138,29 @@ fn a_reboot_leaks_no_lease() -> Result<()> {
     node.start_agent()?;
     eventually("the agent releases the rest", || {
         ensure!(leases()? == 0 && fs::read_dir("/var/lib/weir/leases")?.count() == 0);
+        Ok(())
+    })
+}
+
+/// In the stock plugin's place, Weir gets no annotations from the runtime.
+fn the_api_server_supplies_the_annotation() -> Result<()> {
+    let (cluster, node) = (Cluster::start()?, Node::new()?);
+    let plugin = format!("{}/bandwidth", cluster::BIN_DIR);
+    fs::remove_file(&plugin)?;
+    fs::copy(binary("weir"), plugin)?;
+    switch(&node)?;
+    node.write_config(NODE_CONFIG)?;
+    let (kubeconfig, name) = (cluster.kubeconfig(), cluster::NODE);
+    let args = format!("--kubeconfig {} --node-name {name}", kubeconfig.display());
+    node.start_agent_with(Agent::default().args(&args))?;
+
+    let annotations = json!({"weir/interfaces": json!([{"network": "storage"}]).to_string()});
+    cluster.run_pods(&[tools_pod("db", annotations)])?;
+    let addresses = cluster.kubectl("exec db -- ip address show dev stor1")?;
+    ensure!(addresses.contains("198.18.8.2/24"), "{addresses}");
+    cluster.kubectl("delete pod db")?;
+    eventually("the lease is released", || {
+        ensure!(!fs::exists("/var/lib/cni/networks/storage/198.18.8.2")?);
         Ok(())
     })
 }
