@@ -9,6 +9,8 @@ mod kernel;
 mod kube;
 mod limits;
 mod reconcile;
+#[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+mod resolver;
 mod run;
 mod serve;
 mod telemetry;
@@ -22,6 +24,8 @@ use tracing_subscriber::EnvFilter;
 use crate::cli::{Cli, Command};
 
 fn main() -> ExitCode {
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    resolver::use_built_in_sources();
     let cli = Cli::parse();
     tracing_subscriber::fmt()
         .with_env_filter(EnvFilter::new(&cli.log))
