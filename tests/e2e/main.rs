@@ -1,6 +1,7 @@
 //! The end-to-end tests: one module for each area, each with a list of cases.
 
 mod clients;
+mod cluster;
 mod cni;
 mod demo;
 mod install;
@@ -13,6 +14,7 @@ mod takeover;
 fn main() {
     let mut cases = Vec::new();
     cases.extend(clients::cases());
+    cases.extend(cluster::cases());
     cases.extend(demo::cases());
     cases.extend(install::cases());
     cases.extend(cni::cases());

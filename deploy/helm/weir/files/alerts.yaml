@@ -29,6 +29,13 @@ groups:
         annotations:
           summary: The agent at {{ $labels.instance }} refuses its node config.
           description: The last good config stays in use. `weirctl status` names the key.
+      - alert: WeirCannotWatchKubernetes
+        expr: weir_agent_kubernetes_connected == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The agent at {{ $labels.instance }} cannot watch the API server.
+          description: Limits stay as they are, and changed annotations do not apply. The agent's log says why.
       - alert: WeirNodeNearlyFull
         expr: weir_agent_attachments / weir_agent_attachments_max > 0.9
         for: 15m

@@ -13,7 +13,7 @@ metadata:
   labels: {{- include "weir.labels" (list . "agent") | nindent 4 }}
 rules:
   - {apiGroups: [""], resources: [pods, namespaces, nodes], verbs: [list, watch]}
-  - {apiGroups: ["", events.k8s.io], resources: [events], verbs: [create, patch]}
+  - {apiGroups: [""], resources: [events], verbs: [create, patch]}
   {{- if .Values.startupTaint }}
   - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
   {{- end }}

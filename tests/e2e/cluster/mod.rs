@@ -1,0 +1,50 @@
+//! The built image and chart, on a real cluster.
+//!
+//! One cluster serves every step, and each step builds on the one before.
+
+mod bonds;
+mod iperf;
+mod lifecycle;
+mod limits;
+mod policy;
+mod presets;
+mod release;
+
+use std::time::Instant;
+
+use release::Release;
+use weir_tests::prelude::*;
+
+type Step = fn(&Release) -> Result<()>;
+
+macro_rules! steps {
+    ($($step:path),+ $(,)?) => { [$((stringify!($step), $step as Step)),+] };
+}
+
+pub fn cases() -> Vec<Case> {
+    let presets = Case::new("e2e::cluster::presets_render", presets::render);
+    vec![case!(from_install_to_uninstall).cluster().timeout(secs(900)), presets.cluster()]
+}
+
+fn from_install_to_uninstall() -> Result<()> {
+    let release = Release::prepare()?;
+    let before = lifecycle::node_files()?;
+    for (name, step) in steps![
+        lifecycle::observe_mode_leaves_the_stock_shaper,
+        limits::running_pods_are_adopted,
+        limits::annotations_apply_in_mid_run,
+        limits::a_tenant_cannot_pass_its_cap,
+        policy::bad_rates_are_rejected,
+        lifecycle::an_upgrade_removes_nothing,
+        lifecycle::pods_start_while_the_agent_crashes,
+        lifecycle::uninstall_leaves_old_pods_talking,
+    ] {
+        let start = Instant::now();
+        step(&release).inspect_err(|_| release.save_logs()).context(name)?;
+        println!("{name}: {:.1?}", start.elapsed());
+    }
+    let after = lifecycle::node_files()?;
+    let changed: Vec<_> = before.symmetric_difference(&after).map(|(path, _)| path).collect();
+    ensure!(changed.is_empty(), "the node is not as it was: {changed:?}");
+    Ok(())
+}
