@@ -141,9 +141,9 @@ fn uninstall_frees_running_pods() -> Result<()> {
     ensure!(ensure_no_shaper(pod.ns.name()).is_err(), "the pod was never shaped");
 
     // The agent is running, and the folders are those that `install` recorded.
-    for _twice in 0..2 {
-        agent("uninstall")?;
-    }
+    agent("uninstall")?;
+    // With the record gone, the defaults would be the machine's own folders.
+    agent(&format!("uninstall --cni-bin-dir {BIN_DIR} --cni-conf-dir {CONF_DIR}"))?;
     ensure!(fs::read_to_string(CONFLIST)? == original);
     for path in [&plugin(), node.bpf_dir().path(), node.run_dir().path(), "/var/lib/weir".as_ref()]
     {
