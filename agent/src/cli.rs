@@ -29,6 +29,8 @@ pub enum Command {
     Install(InstallArgs),
     /// Restore the CNI config, and free running pods of Weir's programs and qdiscs
     Uninstall(UninstallArgs),
+    /// Try the kernel's features in a throwaway namespace, and say which Weir would use
+    Probe,
     /// For the Helm chart's hooks
     #[command(subcommand, hide = true)]
     Hook(Hook),

@@ -3,11 +3,10 @@
 use std::{path::PathBuf, sync::Arc};
 
 use anyhow::{Context, Result, anyhow, bail};
-use serde::{Deserialize, Serialize};
 use tracing::{error, info, warn};
 use weir_api::{
-    node_config::NodeConfig,
-    store::{self, Versioned},
+    node_config::{LastGood, NodeConfig},
+    store,
     text::{Printable, without_bom},
 };
 
@@ -26,19 +25,14 @@ pub struct ConfigFile {
     problem: Option<String>,
 }
 
-#[derive(Serialize, Deserialize)]
-struct LastGood {
-    text: String,
-}
-
-impl Versioned for LastGood {
-    const VERSION: u32 = 1;
-}
-
 impl ConfigFile {
     /// Fails if the file is bad and there is no earlier good one to go on with.
     pub fn open(path: Option<PathBuf>, dirs: &Dirs) -> Result<Self> {
-        let last_good_path = dirs.run_dir.join("last-good-config.json");
+        let last_good_path = dirs.run().last_good_config();
+        if path.is_none() {
+            // `weirctl doctor` would take an earlier agent's config for this one's.
+            store::remove(&last_good_path).unwrap_or_else(|error| warn!("{error}"));
+        }
         let mut file =
             Self { path, last_good_path, seen: None, config: Arc::default(), problem: None };
         file.reload();

@@ -36,6 +36,9 @@ fn main() -> ExitCode {
         Command::Run(args) => run::run(args),
         Command::Install(args) => install::install(&args),
         Command::Uninstall(args) => install::uninstall::uninstall(&args),
+        Command::Probe => kernel::Features::probe().map(|features| {
+            println!("attaches by {}, paces with {}", features.attach, features.pacer);
+        }),
         Command::Hook(hook) => install::hook::run(hook),
     };
     match outcome {

@@ -10,6 +10,7 @@ mod packages;
 mod rig;
 mod shaping;
 mod takeover;
+mod weirctl;
 
 fn main() {
     let mut cases = Vec::new();
@@ -21,6 +22,7 @@ fn main() {
     cases.extend(packages::cases());
     cases.extend(kubernetes::cases());
     cases.extend(takeover::cases());
+    cases.extend(weirctl::cases());
     cases.extend(rig::cases());
     cases.extend(shaping::cases());
     weir_tests::harness::main(cases)

@@ -1,9 +1,12 @@
 //! The commands, one to a file.
 
 mod bypass;
+mod completions;
+mod doctor;
 mod list;
 mod set;
 mod status;
+mod top;
 
 use std::process::ExitCode;
 
@@ -17,13 +20,19 @@ pub enum Command {
     /// Show the agent's state, and anything that needs a look
     Status,
     /// List each pod interface with its live rates and its limits
-    List(list::Args),
+    List(list::Filter),
+    /// Watch rates, drops and queue delay, busiest first
+    Top(top::Args),
     /// Give a pod a limit that outranks every other, until `unset` or the pod's end
     Set(set::SetArgs),
     /// Take back what `set` chose
     Unset(set::TargetArgs),
     /// Lift every limit on this node, or restore them. Works with the agent dead.
     Bypass(bypass::Args),
+    /// Check this node, and say how to mend what is wrong. Works with the agent dead.
+    Doctor(doctor::Args),
+    /// Print the completion script for a shell
+    Completions(completions::Args),
 }
 
 impl Command {
@@ -31,6 +40,9 @@ impl Command {
         match self {
             Self::Status => status::run(context)?,
             Self::List(args) => list::run(context, &args)?,
+            Self::Top(args) => top::run(context, &args)?,
+            Self::Doctor(args) => return doctor::run(context, args),
+            Self::Completions(args) => completions::run(context, &args)?,
             Self::Set(args) => set::set(context, args)?,
             Self::Unset(args) => set::unset(context, args)?,
             Self::Bypass(args) => bypass::run(context, &args)?,

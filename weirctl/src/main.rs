@@ -2,6 +2,7 @@
 
 mod agent;
 mod commands;
+mod doctor;
 mod live;
 mod output;
 mod pins;

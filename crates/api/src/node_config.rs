@@ -12,6 +12,7 @@ use crate::{
     networks,
     rate::{PerDirection, Rate},
     record::MAX_UNSHAPED_SUBNETS,
+    store::Versioned,
     text::Quoted,
 };
 
@@ -96,6 +97,16 @@ impl NodeConfig {
     pub fn unshaped_subnets(&self) -> impl Iterator<Item = &IpNet> {
         self.unshaped_subnets.iter().chain(&self.limits.unshaped_subnets)
     }
+}
+
+/// The text of the last node config that the agent accepted.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct LastGood {
+    pub text: String,
+}
+
+impl Versioned for LastGood {
+    const VERSION: u32 = 1;
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -28,6 +28,11 @@ impl RunDir {
         self.0.join("agent.json")
     }
 
+    /// Holds [`crate::node_config::LastGood`].
+    pub fn last_good_config(&self) -> PathBuf {
+        self.0.join("last-good-config.json")
+    }
+
     pub fn records(&self) -> PathBuf {
         self.0.join("attachments")
     }

@@ -104,7 +104,7 @@ fn retrying<T>(mut edit: impl FnMut() -> Result<T, InstallError>) -> Result<T, I
 }
 
 /// The files that a runtime considers, in its order: the first is active.
-pub(crate) fn configs(dir: &Path) -> Result<Vec<PathBuf>, InstallError> {
+pub fn configs(dir: &Path) -> Result<Vec<PathBuf>, InstallError> {
     let list = || fs::read_dir(dir)?.map(|entry| Ok(entry?.path())).collect();
     let mut files: Vec<PathBuf> = match list() {
         Err::<_, io::Error>(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),

@@ -19,13 +19,13 @@ use crate::{
 const SAMPLE: Duration = Duration::from_millis(500);
 
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub struct Filter {
     /// Only this namespace's pods
     #[arg(short, long)]
     namespace: Option<String>,
 }
 
-impl Args {
+impl Filter {
     pub fn listing(&self, agent: &Agent) -> Result<Listing> {
         let mut listing: Listing = agent.ask(Request::List)?;
         if let Some(namespace) = &self.namespace {
@@ -35,12 +35,12 @@ impl Args {
     }
 }
 
-pub fn run(context: &Context, args: &Args) -> Result<()> {
-    let before = args.listing(&context.agent)?;
+pub fn run(context: &Context, filter: &Filter) -> Result<()> {
+    let before = filter.listing(&context.agent)?;
     if !before.attachments.is_empty() {
         thread::sleep(SAMPLE);
     }
-    let live = Live::between(&before, &args.listing(&context.agent)?);
+    let live = Live::between(&before, &filter.listing(&context.agent)?);
     context.out.show(&live, || {
         if live.attachments.is_empty() {
             context.out.note("No pod interfaces found.");
