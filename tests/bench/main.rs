@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: Weir beside its peers, in one run on one machine.
 
+mod kubernetes;
 mod report;
 mod shaping;
 mod table;
@@ -37,12 +38,15 @@ enum Benchmark {
     /// Throughput by the second, latency under load, and UDP floods
     #[command(after_help = XTASK_OPTIONS)]
     Shaping(shaping::Args),
+    /// How soon an annotation takes effect, and the agent's memory. On the host only.
+    Kubernetes(kubernetes::Args),
 }
 
 fn main() -> Result<ExitCode> {
     let args = Args::parse();
     sandbox::enter()?;
     let report = match &args.benchmark {
+        Benchmark::Kubernetes(args) => kubernetes::run(args),
         Benchmark::Shaping(args) => shaping::run(args),
     };
     report.inspect_err(|_| sandbox::print_logs())?.publish(&args.out)

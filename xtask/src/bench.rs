@@ -6,11 +6,12 @@ use std::{
     str::FromStr,
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use crate::{
     rig::{Machine, Profile, STAGE},
     shell::{Run, as_root, step, target_dir},
+    test::cluster,
 };
 
 #[derive(clap::Args)]
@@ -21,7 +22,9 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    let (mut kernels, mut profile, mut rest) = ("host,6.12", Profile::Release, Vec::new());
+    let needs_cluster = args.words.iter().any(|word| word == "kubernetes");
+    let mut kernels = if needs_cluster { "host" } else { "host,6.12" };
+    let (mut profile, mut rest) = (Profile::Release, Vec::new());
     let mut words = args.words.iter();
     while let Some(word) = words.next() {
         match word.split_once('=').unwrap_or((word, "")) {
@@ -38,11 +41,18 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         return Ok(u8::from(!status.success()).into());
     }
 
+    ensure!(
+        !needs_cluster || machines == [Machine::Host],
+        "--kernel: the cluster runs only on host"
+    );
+    let path = needs_cluster.then(cluster::tools).transpose()?;
     rest.insert(0, profile.build("weir-bench")?);
     let (out, mut all_met) = (target_dir().join("bench"), true);
     for machine in machines {
         step(format_args!("Measuring on the kernel: {machine}"));
-        let vars = [(STAGE, machine.to_string()), ("WEIR_BENCH_OUT", out.display().to_string())];
+        let mut vars =
+            vec![(STAGE, machine.to_string()), ("WEIR_BENCH_OUT", out.display().to_string())];
+        vars.extend(path.clone().map(|path| ("PATH", path)));
         all_met &= machine.run(&rest, &vars, &out)?;
     }
     Ok(u8::from(!all_met).into())

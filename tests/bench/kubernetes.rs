@@ -1,0 +1,154 @@
+//! `bench kubernetes`: how soon an annotation reaches the kernel, and the agent's
+//! memory, on a real cluster with a full node.
+
+use std::{
+    fs,
+    process::Command,
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use aya::maps::{Array, HashMap, Map, MapData};
+use clap::value_parser;
+use serde_json::json;
+use weir_api::{protocol::Request, status::Listing};
+use weir_dataplane::maps::{ATTACHMENTS, Attachment, OWNERS, Owner, Way};
+use weir_tests::{
+    agent::Agent,
+    cluster::{Cluster, NODE, tools_pod},
+    node::Node,
+    process::{CommandExt, binary},
+    stats,
+    wait::{eventually, millis, secs},
+};
+
+use crate::{
+    report::{Bound, Report, Target},
+    table::{Table, figure},
+};
+
+const EGRESS: &str = "kubernetes.io/egress-bandwidth";
+const TABLE: Table = Table(&[("figure", -52), ("value", 8)]);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Pods on the node, each limited in both directions
+    #[arg(long, default_value_t = 110, value_parser = value_parser!(u16).range(1..=250))]
+    pods: u16,
+    /// Annotation changes to time
+    #[arg(long, default_value_t = 50, value_parser = value_parser!(u16).range(1..))]
+    changes: u16,
+}
+
+pub fn run(args: &Args) -> Result<Report> {
+    println!("Starting a cluster with {} pods", args.pods);
+    let (cluster, node) = (Cluster::start()?, Node::new()?);
+    Command::new(binary("weir-agent")).arg("install").text()?;
+    let flags = format!("--kubeconfig {} --node-name {NODE}", cluster.kubeconfig().display());
+    node.start_agent_with(Agent::default().args(&flags))?;
+    let empty = Memory::of(&node)?;
+    let limits = json!({EGRESS: "10M", "kubernetes.io/ingress-bandwidth": "10M"});
+    let pods: Vec<_> =
+        (0..args.pods).map(|n| tools_pod(&format!("p{n}"), limits.clone())).collect();
+    cluster.run_pods(&pods)?;
+
+    let mut delays = Vec::new();
+    for change in 0..args.changes {
+        let (pod, rate) =
+            (format!("p{}", change % args.pods), (11 + u64::from(change)) * 1_000_000);
+        delays.push(time_change(&cluster, &node, &pod, rate)?.as_secs_f64() * 1e3);
+        node.metrics()?;
+    }
+    ensure_all_limited(&node, args.pods)?;
+    let full = Memory::of(&node)?;
+
+    // A restart lists every pod at once, which the first agent never had to.
+    node.stop_agent()?;
+    node.start_agent_with(Agent::default().args(&flags))?;
+    ensure_all_limited(&node, args.pods)?;
+    let restarted = Memory::of(&node)?;
+
+    let (worst, peak) = (stats::max(&delays), full.peak.max(restarted.peak));
+    TABLE.header();
+    for (name, value) in [
+        ("starting kubectl to the new rate, median (ms)", stats::median(&delays)),
+        ("starting kubectl to the new rate, worst (ms)", worst),
+        ("resident with no pod (MiB)", empty.resident),
+        ("resident with every pod (MiB)", full.resident),
+        ("  of which not backed by the program's file (MiB)", full.anonymous),
+        ("resident after a restart (MiB)", restarted.resident),
+        ("resident at the peak (MiB)", peak),
+    ] {
+        TABLE.row([name.to_owned(), figure(value)]);
+    }
+    let case = format!("{} pods", args.pods);
+    Ok(Report {
+        name: "kubernetes",
+        results: json!({
+            "changeMillis": delays,
+            "memoryMiB": {"empty": empty, "full": full, "restarted": restarted},
+        }),
+        targets: vec![
+            Target::new("annotation to kernel, worst (ms)", &case, worst, Bound::AtMost(1000.0)),
+            Target::new("agent's resident memory, peak (MiB)", &case, peak, Bound::AtMost(40.0)),
+        ],
+    })
+}
+
+fn ensure_all_limited(node: &Node, pods: u16) -> Result<()> {
+    eventually("the agent is connected and holds every limit", || {
+        let metrics = node.metrics()?;
+        ensure!(metrics.get("weir_agent_kubernetes_connected", &[])? == 1.0, "not connected");
+        let held = metrics.get("weir_pod_limit_enforced", &[])?;
+        ensure!(held == f64::from(pods) * 2.0, "{held} limits hold");
+        Ok(())
+    })
+}
+
+/// From starting `kubectl` until the map that the programs read has the rate.
+fn time_change(cluster: &Cluster, node: &Node, pod: &str, rate: u64) -> Result<Duration> {
+    let listing: Listing = node.ask(Request::List)?;
+    let id = listing.attachments.iter().find(|row| row.pod == pod).context("no such pod")?.id;
+    let open = |name| anyhow::Ok(Map::from_map_data(MapData::from_pin(node.bpf_dir().map(name))?)?);
+    let owners: HashMap<_, u32, [u8; size_of::<Owner>()]> = open(OWNERS)?.try_into()?;
+    let (slot, _) = (owners.iter().flatten())
+        .find(|(_, owner)| bytemuck::pod_read_unaligned::<Owner>(owner).attachment == id.0)
+        .context("the pod has no slot")?;
+    let attachments: Array<_, [u8; size_of::<Attachment>()]> = open(ATTACHMENTS)?.try_into()?;
+    let has_rate = || {
+        let attachment: Attachment = bytemuck::pod_read_unaligned(&attachments.get(&slot, 0)?);
+        anyhow::Ok(attachment.shapes[Way::Egress as usize].bits_per_second == rate)
+    };
+
+    ensure!(!has_rate()?, "{pod} has the rate already");
+    let started = Instant::now();
+    thread::scope(|scope| {
+        let kubectl = scope
+            .spawn(|| cluster.kubectl(&format!("annotate --overwrite pod {pod} {EGRESS}={rate}")));
+        while !has_rate()? && started.elapsed() < secs(30) {
+            thread::sleep(millis(1));
+        }
+        let delay = started.elapsed();
+        kubectl.join().expect("kubectl's thread does not panic").map(|_| delay)
+    })
+}
+
+/// In MiB.
+#[derive(serde::Serialize)]
+struct Memory {
+    resident: f64,
+    anonymous: f64,
+    peak: f64,
+}
+
+impl Memory {
+    fn of(node: &Node) -> Result<Self> {
+        let status = fs::read_to_string(format!("/proc/{}/status", node.agent_pid()?))?;
+        let read = |key: &str| {
+            let value = status.lines().find_map(|line| line.strip_prefix(key)?.strip_suffix("kB"));
+            anyhow::Ok(value.with_context(|| format!("no {key}"))?.trim().parse::<f64>()? / 1024.0)
+        };
+        Ok(Self { resident: read("VmRSS:")?, anonymous: read("RssAnon:")?, peak: read("VmHWM:")? })
+    }
+}
