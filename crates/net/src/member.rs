@@ -5,7 +5,10 @@
 //! with the link: a NIC that the kernel returns from a dead namespace, perhaps
 //! under another name, still says how to restore it.
 
-use std::os::fd::{AsFd, AsRawFd};
+use std::{
+    os::fd::{AsFd, AsRawFd},
+    sync::Mutex,
+};
 
 use weir_api::{
     bond::{Member, MemberOrigin},
@@ -36,6 +39,11 @@ impl Mark {
     pub fn of(link: &Link) -> Option<Self> {
         let (owner, former) = link.alias.strip_prefix(MARK_PREFIX)?.split_once(' ')?;
         Some(Self { owner: owner.parse().ok()?, former: serde_json::from_str(former).ok()? })
+    }
+
+    /// The former state, with what did not fit if `recorded` has this member.
+    pub(crate) fn completed_by(self, recorded: &[Member]) -> Member {
+        recorded.iter().find(|it| it.name == self.former.name).cloned().unwrap_or(self.former)
     }
 
     fn text(owner: AttachmentId, member: &Member) -> String {
@@ -99,20 +107,18 @@ pub fn prepare(pod: &Netns, link: &Link, mtu: u32, mac: Option<Mac>) -> Result<(
     netlink.set_up(link)
 }
 
-/// Gives back the marked links in `netns` that `wanted` picks. `recorded` has
-/// what did not fit in their marks. `home` is the host, if `netns` is not.
+/// Gives back the marked links in `netns` for which `former` has a state to
+/// restore. `home` is the host, if `netns` is not.
 pub(crate) fn give_back(
     netns: &Netns,
     home: Option<&Netns>,
-    wanted: impl Fn(&Mark) -> bool,
-    recorded: &[Member],
+    former: impl Fn(Mark) -> Option<Member>,
 ) -> Result<Vec<NetError>> {
+    // The agent's sweep and its search for strays can meet on one link.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock();
     let netlink = netns.netlink()?;
-    let marked = |link: Link| {
-        let Mark { former, .. } = Mark::of(&link).filter(&wanted)?;
-        let recorded = recorded.iter().find(|member| member.name == former.name);
-        Some((link, recorded.cloned().unwrap_or(former)))
-    };
+    let marked = |link: Link| Mark::of(&link).and_then(&former).map(|former| (link, former));
     let members: Vec<_> = netlink.links()?.into_iter().filter_map(marked).collect();
     // All go down first: a macvlan refuses a MAC that a sibling still uses.
     let mut outcomes: Vec<_> = members.iter().map(|(link, _)| quieten(&netlink, link)).collect();

@@ -75,12 +75,13 @@ pub fn unwire_unrecorded(id: AttachmentId, pod: Option<&Netns>) -> Vec<NetError>
 /// or namespace is gone. A dead pod's NICs can return to the host long after
 /// its record was swept.
 pub fn restore_strays(run_dir: &RunDir, netns: &Netns) -> Vec<NetError> {
-    let is_stray = |mark: &Mark| match run_dir.load_record(mark.owner) {
-        Ok(Some(record)) => matches!(Netns::find(&record.netns), Ok(None)),
-        Ok(None) => true,
-        Err(_) => false,
+    let former = |mark: Mark| match run_dir.load_record(mark.owner).ok()? {
+        Some(Record { netns, kind: Kind::Bonded(bond), .. }) => {
+            matches!(Netns::find(&netns), Ok(None)).then(|| mark.completed_by(bond.members()))
+        }
+        _ => Some(mark.former),
     };
-    member::give_back(netns, None, is_stray, &[]).unwrap_or_else(|error| vec![error])
+    member::give_back(netns, None, former).unwrap_or_else(|error| vec![error])
 }
 
 fn return_members(id: AttachmentId, pod: Option<&Netns>, recorded: &[Member]) -> Vec<NetError> {
@@ -88,9 +89,10 @@ fn return_members(id: AttachmentId, pod: Option<&Netns>, recorded: &[Member]) ->
         Ok(host) => host,
         Err(error) => return vec![error],
     };
+    let former = |mark: Mark| (mark.owner == id).then(|| mark.completed_by(recorded));
     let turns = pod.map(|pod| (pod, Some(&host))).into_iter().chain([(&host, None)]);
     turns
-        .map(|(netns, home)| member::give_back(netns, home, |mark| mark.owner == id, recorded))
+        .map(|(netns, home)| member::give_back(netns, home, former))
         .flat_map(|outcome| outcome.unwrap_or_else(|error| vec![error]))
         .collect()
 }
