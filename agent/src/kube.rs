@@ -41,9 +41,10 @@ struct Publisher {
 }
 
 impl Connection {
-    pub fn start(self, run_dir: RunDir, view: Arc<View>, inbox: Inbox) -> Watch {
+    /// `saved` answers questions about pods until the API server does.
+    pub fn start(self, saved: Cluster, run_dir: RunDir, view: Arc<View>, inbox: Inbox) -> Watch {
         let Self { client, node_name, startup_taint } = self;
-        let (sender, seen) = tokio::sync::watch::channel(Seen::default());
+        let (sender, seen) = tokio::sync::watch::channel(Seen::starting_from(saved));
         let publisher =
             Publisher { seen: sender, node_name: node_name.clone(), view: view.clone(), inbox };
         publisher.update(|_| false);

@@ -90,8 +90,8 @@ async fn serve_until_signal(args: RunArgs) -> Result<()> {
     let view = Arc::new(View::new(Maps::open(&args.dirs.bpf())?, features, args.dirs.bpf())?);
     let (mut reconciler, inbox) = Reconciler::new(kernel, args.dirs.clone(), config, view.clone())?;
     let watch = connection.map(|connection| {
-        reconciler.expect_cluster(&connection.node_name);
-        connection.start(args.dirs.run(), view.clone(), inbox.clone())
+        let saved = reconciler.expect_cluster(&connection.node_name);
+        connection.start(saved, args.dirs.run(), view.clone(), inbox.clone())
     });
     let (alive, died) = tokio::sync::oneshot::channel::<()>();
     thread::Builder::new().name("reconcile".into()).spawn(move || {

@@ -5,7 +5,6 @@ mod cluster;
 mod cni;
 mod demo;
 mod install;
-mod kubernetes;
 mod packages;
 mod rig;
 mod shaping;
@@ -20,7 +19,6 @@ fn main() {
     cases.extend(install::cases());
     cases.extend(cni::cases());
     cases.extend(packages::cases());
-    cases.extend(kubernetes::cases());
     cases.extend(takeover::cases());
     cases.extend(weirctl::cases());
     cases.extend(rig::cases());

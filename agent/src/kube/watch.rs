@@ -36,7 +36,7 @@ pub enum Kind {
 }
 
 /// What the three watches have shown.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Seen {
     /// With every namespace, annotated or not.
     pub cluster: Cluster,
@@ -52,6 +52,11 @@ struct State {
 }
 
 impl Seen {
+    pub fn starting_from(saved: Cluster) -> Self {
+        let cluster = Cluster { departed: BTreeMap::new(), ..saved };
+        Self { cluster, states: Default::default() }
+    }
+
     /// Whether every kind has been listed, however long ago.
     pub fn is_whole(&self) -> bool {
         self.states.iter().all(|state| state.was_listed)

@@ -29,15 +29,16 @@ impl Source {
 }
 
 impl Reconciler {
-    /// Starts from the view that the last agent had. Call it before the first
-    /// visit.
-    pub fn expect_cluster(&mut self, node_name: &str) {
+    /// Starts from the view that the last agent had, and returns it. Call it
+    /// before the first visit.
+    pub fn expect_cluster(&mut self, node_name: &str) -> Cluster {
         let file = ClusterFile::new(&self.dirs.run(), node_name);
         match file.load() {
             Some(cluster) => self.cluster = Arc::new(cluster),
             None => self.source.awaited_until = Some(Instant::now() + FIRST_ANSWER),
         }
         self.source.file = Some(file);
+        Cluster::clone(&self.cluster)
     }
 
     /// Whether a stock shaper may go: the Node's mode is known, if there is a

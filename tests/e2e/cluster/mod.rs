@@ -6,9 +6,11 @@ mod bonds;
 mod iperf;
 mod lifecycle;
 mod limits;
+mod operator;
 mod policy;
 mod presets;
 mod release;
+mod watch;
 
 use std::time::Instant;
 
@@ -35,8 +37,10 @@ fn from_install_to_uninstall() -> Result<()> {
         limits::annotations_apply_in_mid_run,
         limits::a_tenant_cannot_pass_its_cap,
         policy::bad_rates_are_rejected,
+        operator::doctor_works_in_the_agents_pod,
         lifecycle::an_upgrade_removes_nothing,
         lifecycle::pods_start_while_the_agent_crashes,
+        operator::bypass_works_from_a_pod_of_its_own,
         lifecycle::uninstall_leaves_old_pods_talking,
     ] {
         let start = Instant::now();
@@ -46,5 +50,9 @@ fn from_install_to_uninstall() -> Result<()> {
     let after = lifecycle::node_files()?;
     let changed: Vec<_> = before.symmetric_difference(&after).map(|(path, _)| path).collect();
     ensure!(changed.is_empty(), "the node is not as it was: {changed:?}");
+
+    let start = Instant::now();
+    watch::follow(release.into_cluster()).context("watch")?;
+    println!("watch::follow: {:.1?}", start.elapsed());
     Ok(())
 }

@@ -36,6 +36,10 @@ impl Release {
         Ok(Self { cluster, _switch: super::bonds::wire_switch(&node)?, node })
     }
 
+    pub fn into_cluster(self) -> Cluster {
+        self.cluster
+    }
+
     /// Runs `helm` on the release's namespace with `args`, split at spaces.
     pub fn helm(&self, args: &str) -> Result<String> {
         self.command("helm").args(["--namespace", "kube-system"]).args(args.split(' ')).text()

@@ -17,14 +17,6 @@ use weir_tests::{
 const EGRESS: &str = "kubernetes.io/egress-bandwidth";
 const CONNECTED: &str = "weir_agent_kubernetes_connected";
 
-pub fn cases() -> Vec<Case> {
-    vec![
-        Case::new("e2e::kubernetes::watch", || follow(Cluster::start()?))
-            .cluster()
-            .timeout(secs(600)),
-    ]
-}
-
 struct World {
     cluster: Cluster,
     node: Node,
@@ -149,6 +141,7 @@ impl World {
         let list = self.node.weirctl("list -n shop")?;
         let line = list.lines().find(|line| line.starts_with("shop/host ")).unwrap_or_default();
         ensure!(line.contains("10M!") && line.contains("host's network"), "{list}");
+        ensure!(self.doctor("limits")?.contains("shop/host"));
         let labels = [("pod", "host"), ("direction", "egress")];
         ensure!(self.node.metrics()?.get("weir_pod_limit_enforced", &labels)? == 0.0);
         Ok(())
@@ -171,11 +164,21 @@ impl World {
         ensure!(!self.node.run_dir().record(adopted.id()).exists(), "the old record is left");
         self.ensure_limit("kept", "10M", LimitSource::Annotation)?;
 
+        let swept = || self.node.metrics()?.get("weir_agent_swept_total", &[]);
+        let swept_before = swept()?;
         let doomed = self.node.run_dir().record(self.record("doomed")?.id());
         self.cluster.kubectl("delete pod -n shop doomed --timeout 120s")?;
         ensure!(!doomed.exists() && self.rows("doomed")?.is_empty(), "DEL left the pod behind");
-        ensure!(self.node.metrics()?.get("weir_agent_swept_total", &[])? == 0.0, "it took a sweep");
+        ensure!(swept()? == swept_before, "it took a sweep");
         Ok(())
+    }
+
+    /// The state of one of `weirctl doctor`'s checks, and what it says.
+    fn doctor(&self, check: &str) -> Result<String> {
+        let output = Command::new(binary("weirctl")).arg("doctor").output()?;
+        let text = String::from_utf8(output.stdout)?;
+        let lines = text.lines().filter(|line| line.split_whitespace().nth(1) == Some(check));
+        Ok(lines.collect::<Vec<_>>().join("\n"))
     }
 
     fn wait_for_connection(&self, state: f64) -> Result<()> {
@@ -205,9 +208,11 @@ impl World {
             ensure!(status.contains("NOT connected") && status.contains("refused"), "{status}");
             Ok(())
         })?;
+        ensure!(self.doctor("kubernetes")?.starts_with("FAILED"));
 
         self.cluster.resume_api_server()?;
         self.wait_for_connection(1.0)?;
+        ensure!(self.doctor("kubernetes")?.starts_with("ok"));
         self.annotate("pod/kept", &format!("{EGRESS}=8M"))?;
         eventually("changes arrive again", || {
             self.ensure_limit("kept", "8M", LimitSource::Annotation)
