@@ -1,5 +1,6 @@
 //! The one owner of what is pinned: maps, programs and links.
 
+mod bond;
 mod feeds;
 mod hooks;
 mod load;
@@ -14,6 +15,7 @@ use anyhow::{Context, Result};
 use weir_api::{names::AttachmentId, paths::BpfDir};
 
 pub use self::{
+    bond::{Tables, Tracer, XdpPoint, unpin_tracers},
     feeds::Feeds,
     hooks::{Attached, HookPoint, Position, unpin},
     load::prepare_bpf_dir,
@@ -25,6 +27,8 @@ pub struct Kernel {
     dir: BpfDir,
     features: Features,
     pub maps: Maps,
+    pub bonds: bond::BondMaps,
+    tracer: Option<Tracer>,
 }
 
 impl Kernel {
@@ -34,7 +38,9 @@ impl Kernel {
         let features = Features::probe()?;
         let mut ebpf = load::load(&dir, object)?;
         let feeds = Feeds::take(&mut ebpf)?;
-        Ok((Self { maps: Maps::open(&dir)?, dir, features }, feeds))
+        let (maps, bonds) = (Maps::open(&dir)?, bond::BondMaps::open(&dir)?);
+        let tracer = Some(Tracer::new(ebpf, dir.clone()));
+        Ok((Self { dir, features, maps, bonds, tracer }, feeds))
     }
 
     pub const fn features(&self) -> Features {
@@ -49,6 +55,7 @@ impl Kernel {
                 entry?.file_name().to_str().and_then(|name| name.parse::<AttachmentId>().ok()),
             );
         }
+        ids.retain(|id| self.bonds.tables.uplinks().all(|(_, key)| key != *id));
         ids.sort();
         ids.dedup();
         Ok(ids)
@@ -64,7 +71,8 @@ impl Kernel {
                 fs::remove_dir(&dir)
             })(),
         };
-        let freed = self.maps.free(id);
+        let freed = self.maps.slot(id).map_or(Ok(()), |slot| self.bonds.free(slot));
+        let freed = freed.and_then(|()| self.maps.free(id));
         unpinned.with_context(|| format!("cannot remove {}", dir.display())).and(freed)
     }
 }

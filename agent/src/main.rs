@@ -1,5 +1,6 @@
 //! `weir-agent`: the one owner of Weir's programs, maps and qdiscs on a node.
 
+mod bond;
 mod cli;
 mod cluster;
 mod config;

@@ -3,6 +3,7 @@
 //! through [`Reconciler::visit`].
 
 mod adoption;
+mod bonds;
 mod entry;
 mod inbox;
 mod kubernetes;
@@ -26,9 +27,14 @@ use std::{
 use anyhow::Result;
 use weir_api::names::AttachmentId;
 
-use self::{entry::Entry, inbox::Command, overrides::Overrides, records::Records, site::Host};
-pub use self::{inbox::Inbox, takeover::Takeover};
+use self::{entry::Entry, inbox::Command, overrides::Overrides, records::Records};
+pub use self::{
+    inbox::Inbox,
+    site::{End, Host, Site},
+    takeover::Takeover,
+};
 use crate::{
+    bond::Bonds,
     cli::Dirs,
     cluster::Cluster,
     config::ConfigFile,
@@ -47,6 +53,7 @@ const AUDIT_SPACING: Duration = Duration::from_millis(100);
 pub struct Reconciler {
     kernel: Kernel,
     host: Host,
+    bonds: Bonds,
     dirs: Dirs,
     config: ConfigFile,
     cluster: Arc<Cluster>,
@@ -66,7 +73,7 @@ pub struct Reconciler {
 
 impl Reconciler {
     pub fn new(
-        kernel: Kernel,
+        mut kernel: Kernel,
         dirs: Dirs,
         config: ConfigFile,
         view: Arc<View>,
@@ -74,6 +81,7 @@ impl Reconciler {
         let (inbox, commands) = Inbox::new();
         let reconciler = Self {
             host: Host::open()?,
+            bonds: Bonds::start(&mut kernel, &view)?,
             records: Records::new(dirs.run()),
             overrides: Overrides::load(&dirs.run()),
             cluster: Arc::default(),
@@ -140,6 +148,10 @@ impl Reconciler {
             self.replan();
         }
         self.rescan();
+        // Until the Node is known, its annotation may yet name other links.
+        if !self.source.is_awaited() {
+            self.keep_uplinks();
+        }
         self.adopt();
         self.publish_settings();
         self.view.beat();

@@ -87,7 +87,12 @@ async fn serve_until_signal(args: RunArgs) -> Result<()> {
 
     let features = kernel.features();
     info!(version = env!("CARGO_PKG_VERSION"), pacer = %features.pacer, attach = %features.attach, listen = %args.listen, "started");
-    let view = Arc::new(View::new(Maps::open(&args.dirs.bpf())?, features, args.dirs.bpf())?);
+    let view = Arc::new(View::new(
+        Maps::open(&args.dirs.bpf())?,
+        kernel.bonds.tables,
+        features,
+        args.dirs.bpf(),
+    )?);
     let (mut reconciler, inbox) = Reconciler::new(kernel, args.dirs.clone(), config, view.clone())?;
     let watch = connection.map(|connection| {
         let saved = reconciler.expect_cluster(&connection.node_name);

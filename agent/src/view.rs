@@ -30,7 +30,8 @@ pub use self::{
     row::{Fault, Row},
 };
 use crate::{
-    kernel::{Features, Maps},
+    bond::Board,
+    kernel::{Features, Maps, Tables},
     telemetry::Telemetry,
 };
 
@@ -52,6 +53,7 @@ pub struct Settings {
 
 pub struct View {
     pub telemetry: Telemetry,
+    pub bonds: Arc<Board>,
     maps: Maps,
     features: Features,
     bpf_dir: BpfDir,
@@ -80,9 +82,10 @@ pub fn monotonic_nanos() -> Result<u64> {
 }
 
 impl View {
-    pub fn new(maps: Maps, features: Features, bpf_dir: BpfDir) -> Result<Self> {
+    pub fn new(maps: Maps, tables: Tables, features: Features, bpf_dir: BpfDir) -> Result<Self> {
         Ok(Self {
             telemetry: Telemetry::new()?,
+            bonds: Arc::new(Board::new(tables)),
             rows: Mutex::default(),
             settings: watch::Sender::default(),
             kubernetes: Mutex::default(),
@@ -119,7 +122,6 @@ impl View {
     }
 
     /// Tells a pod's owner that its bond has switched. It never waits.
-    #[expect(dead_code, reason = "bonds do not switch yet")]
     pub fn notify_switch(&self, pod: PodName, message: String) {
         // Without Kubernetes nobody listens.
         let _ = self.notices.send(Notice { pod, reason: Reason::BondSwitched, message });
@@ -180,6 +182,7 @@ impl View {
         problems.extend(away.map(|error| format!("{error}; limits stay as they are")));
         let rows = self.rows();
         problems.extend(rows.iter().flat_map(|row| row.problems()));
+        problems.extend(self.bonds.problems());
         Ok(NodeStatus {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             ready: self.is_ready(),

@@ -5,6 +5,7 @@
 #![no_main]
 #![feature(asm_experimental_arch)]
 
+mod bond;
 mod maps;
 mod shaping;
 mod skb;

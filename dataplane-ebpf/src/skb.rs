@@ -77,7 +77,16 @@ impl Skb {
         Self(ctx.skb.skb)
     }
 
+    #[inline(always)]
+    pub fn raw(self) -> *mut __sk_buff {
+        self.0
+    }
+
     fields! {
+        pkt_type: u32;
+        vlan_present: u32;
+        vlan_proto: u32;
+        vlan_tci: u32;
         len: u32;
         wire_len: u32;
         gso_size: u32;

@@ -1,5 +1,6 @@
 //! The end-to-end tests: one module for each area, each with a list of cases.
 
+mod bond;
 mod clients;
 mod cluster;
 mod cni;
@@ -13,6 +14,7 @@ mod weirctl;
 
 fn main() {
     let mut cases = Vec::new();
+    cases.extend(bond::cases());
     cases.extend(clients::cases());
     cases.extend(cluster::cases());
     cases.extend(demo::cases());

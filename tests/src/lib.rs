@@ -24,6 +24,7 @@ pub mod harness;
 pub mod http;
 pub mod inventory;
 pub mod kill;
+pub mod lan;
 pub mod metrics;
 pub mod needs;
 pub mod node;

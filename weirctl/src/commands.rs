@@ -1,8 +1,10 @@
 //! The commands, one to a file.
 
+mod bonds;
 mod bypass;
 mod completions;
 mod doctor;
+mod failover;
 mod list;
 mod set;
 mod status;
@@ -27,6 +29,10 @@ pub enum Command {
     Set(set::SetArgs),
     /// Take back what `set` chose
     Unset(set::TargetArgs),
+    /// Show each bond and uplink: its links, and when and why it last switched
+    Bonds,
+    /// Move a bond's traffic to another link without loss, as before maintenance
+    Failover(failover::Args),
     /// Lift every limit on this node, or restore them. Works with the agent dead.
     Bypass(bypass::Args),
     /// Check this node, and say how to mend what is wrong. Works with the agent dead.
@@ -45,6 +51,8 @@ impl Command {
             Self::Completions(args) => completions::run(context, &args)?,
             Self::Set(args) => set::set(context, args)?,
             Self::Unset(args) => set::unset(context, args)?,
+            Self::Bonds => bonds::run(context)?,
+            Self::Failover(args) => failover::run(context, args)?,
             Self::Bypass(args) => bypass::run(context, &args)?,
         }
         Ok(ExitCode::SUCCESS)

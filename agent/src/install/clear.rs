@@ -11,7 +11,7 @@ use weir_api::{
 use weir_net::{netlink::Netlink, netns::Netns, tc, teardown};
 
 use super::uninstall::Failures;
-use crate::{cli::Dirs, cluster::ClusterFile, kernel, reconcile::Takeover, run::SoleAgent};
+use crate::{bond, cli::Dirs, cluster::ClusterFile, kernel, reconcile::Takeover, run::SoleAgent};
 
 /// The files that the agent keeps at the top of the run dir.
 const RUN_FILES: [&str; 6] = [
@@ -35,6 +35,8 @@ pub fn pods(_sole: &SoleAgent, dirs: &Dirs, failures: &mut Failures) {
         // The record of a pod that could not be freed stays, for another try.
         failures.note(freed.and_then(|()| Ok(run_dir.remove_record(id)?)));
     }
+    failures.note(kernel::unpin_tracers(&dirs.bpf()));
+    failures.note(bond::give_back_uplinks(&dirs.bpf()));
     failures.note(remove_tree(&dirs.bpf().maps()));
     // The host's IPAM plugins may not run here, which is no reason to stay installed.
     for error in teardown::release_orphaned_leases(&run_dir, &dirs.state_dir) {

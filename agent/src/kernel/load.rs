@@ -15,7 +15,10 @@ use nix::{
 };
 use tracing::{Level, warn};
 use weir_api::{paths::BpfDir, store};
-use weir_dataplane::maps::{self, Hook, LAYOUT_VERSION};
+use weir_dataplane::{
+    bond,
+    maps::{self, Hook, LAYOUT_VERSION},
+};
 
 use super::sys;
 
@@ -79,6 +82,9 @@ fn swap_in(ebpf: &mut Ebpf) -> Result<()> {
         program.load().with_context(|| format!("the kernel refuses the program {name}"))?;
         programs.push((*hook as u32, program.fd()?.try_clone()?));
     }
+    let xdp = super::bond::verify_xdp(ebpf)?;
+    let xdp_hook = ebpf.map_mut(bond::XDP_HOOK).context("the object has no XDP array")?;
+    ProgramArray::try_from(xdp_hook)?.set(0, &xdp, 0)?;
     let mut hooks = ProgramArray::try_from(
         ebpf.map_mut(maps::HOOKS).context("the object has no program array")?,
     )?;

@@ -58,7 +58,7 @@ pub fn open<T: TryFrom<Map, Error = MapError>>(dir: &BpfDir, name: &str) -> Resu
 }
 
 /// Passes over one errno of an update or a removal.
-fn tolerate(errno: i32, result: Result<(), MapError>) -> Result<(), MapError> {
+pub fn tolerate(errno: i32, result: Result<(), MapError>) -> Result<(), MapError> {
     match result {
         Err(MapError::SyscallError(error)) if error.io_error.raw_os_error() == Some(errno) => {
             Ok(())

@@ -16,12 +16,12 @@ use weir_dataplane::maps::{Hook, Slot};
 
 use super::sys;
 
-const MOVE_IMMEDIATE: u8 = 0xb7;
-const LOAD_IMMEDIATE_64: u8 = 0x18;
+pub const MOVE_IMMEDIATE: u8 = 0xb7;
+pub const LOAD_IMMEDIATE_64: u8 = 0x18;
 const STORE_WORD: u8 = 0x63;
-const CALL: u8 = 0x85;
-const EXIT: u8 = 0x95;
-const TAIL_CALL: i32 = 12;
+pub const CALL: u8 = 0x85;
+pub const EXIT: u8 = 0x95;
+pub const TAIL_CALL: i32 = 12;
 /// `TCX_NEXT`, and `TC_ACT_UNSPEC`.
 const NEXT: i32 = -1;
 
@@ -32,7 +32,7 @@ struct Context {
     cb: [u32; 5],
 }
 
-fn instruction(code: u8, destination: u8, source: u8, off: i16, imm: i32) -> bpf_insn {
+pub fn instruction(code: u8, destination: u8, source: u8, off: i16, imm: i32) -> bpf_insn {
     let _bitfield_1 = bpf_insn::new_bitfield_1(destination, source);
     bpf_insn { code, _bitfield_align_1: [], _bitfield_1, off, imm }
 }

@@ -14,7 +14,8 @@ use std::{
 };
 
 use aya_obj::generated::{
-    BPF_F_AFTER, BPF_F_BEFORE, bpf_attach_type, bpf_cmd, bpf_insn, bpf_prog_type,
+    BPF_F_AFTER, BPF_F_BEFORE, BPF_F_XDP_HAS_FRAGS, bpf_attach_type, bpf_cmd, bpf_insn,
+    bpf_prog_type,
 };
 use weir_net::{link::IfIndex, tc::filter::Side};
 
@@ -75,12 +76,31 @@ const fn attach_type(side: Side) -> u32 {
 
 /// Loads a program. The kernel keeps 15 bytes of its name.
 pub fn load_program(kind: bpf_prog_type, name: &str, code: &[bpf_insn]) -> io::Result<OwnedFd> {
+    load(kind, name, code, |_| ())
+}
+
+/// A program can only call one that was loaded alike: for frames of any size.
+pub fn load_xdp_program(name: &str, code: &[bpf_insn]) -> io::Result<OwnedFd> {
+    // prog_flags, expected_attach_type
+    load(bpf_prog_type::BPF_PROG_TYPE_XDP, name, code, |words| {
+        (words[11], words[17]) = (BPF_F_XDP_HAS_FRAGS, bpf_attach_type::BPF_XDP as u32);
+    })
+}
+
+/// `adjust` may set the words that are no pointers.
+fn load(
+    kind: bpf_prog_type,
+    name: &str,
+    code: &[bpf_insn],
+    adjust: fn(&mut [u32; 20]),
+) -> io::Result<OwnedFd> {
     // prog_type, insn_cnt, insns, license, ..., prog_name
     let mut attr = Attr::new(&[kind as u32, code.len() as u32])
         .pointer(2, code.as_ptr())
         .pointer(4, c"Dual MIT/GPL".as_ptr());
     let name = &name.as_bytes()[..name.len().min(15)];
     bytemuck::cast_slice_mut(&mut attr.0[12..16])[..name.len()].copy_from_slice(name);
+    adjust(&mut attr.0);
     // SAFETY: the kernel reads `insn_cnt` instructions and a C string.
     unsafe { attr.open(bpf_cmd::BPF_PROG_LOAD) }
 }
@@ -97,6 +117,13 @@ pub fn attach_tcx(
     unsafe {
         Attr::new(&[word(program), link.0, attach_type(side), flags]).open(bpf_cmd::BPF_LINK_CREATE)
     }
+}
+
+/// The same for XDP. `mode` is one of the `XDP_FLAGS`.
+pub fn attach_xdp(program: BorrowedFd<'_>, link: IfIndex, mode: u32) -> io::Result<OwnedFd> {
+    let words = [word(program), link.0, bpf_attach_type::BPF_XDP as u32, mode];
+    // SAFETY: no pointers. prog_fd, target_ifindex, attach_type, flags
+    unsafe { Attr::new(&words).open(bpf_cmd::BPF_LINK_CREATE) }
 }
 
 /// The IDs of a link's tcx programs, in the order in which they run.
@@ -130,14 +157,23 @@ pub fn open_pin(path: &Path) -> io::Result<Option<OwnedFd>> {
 
 /// The ID of a link's program.
 pub fn link_program(link: BorrowedFd<'_>) -> io::Result<u32> {
-    // The start of `struct bpf_link_info`: type, id, prog_id
-    let mut info = [0u32; 3];
+    Ok(link_info(link)?[2])
+}
+
+/// The interface of an XDP link, or 0 if that is gone.
+pub fn xdp_link_target(link: BorrowedFd<'_>) -> io::Result<IfIndex> {
+    Ok(IfIndex(link_info(link)?[4]))
+}
+
+/// The start of `struct bpf_link_info`: type, id, prog_id, padding, ifindex.
+fn link_info(link: BorrowedFd<'_>) -> io::Result<[u32; 5]> {
+    let mut info = [0u32; 5];
     // bpf_fd, info_len, info
     let mut attr =
         Attr::new(&[word(link), size_of_val(&info) as u32]).pointer(2, info.as_mut_ptr());
     // SAFETY: the kernel writes at most `info_len` bytes.
     unsafe { attr.call(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD) }?;
-    Ok(info[2])
+    Ok(info)
 }
 
 /// Detaches now. Removing the pin alone would do it some time later.

@@ -58,6 +58,9 @@ impl Reconciler {
         self.cluster = Arc::new(cluster);
         (self.source.is_live, self.source.awaited_until) = (true, None);
         self.replan();
+        // Before the first tick, no record has been read to say which are in use.
+        self.rescan();
+        self.keep_uplinks();
         self.adopt();
     }
 }

@@ -8,24 +8,23 @@ use weir_api::{
 };
 
 use super::Reconciler;
-use crate::serve::failed;
-
-/// For an uplink whose links are all away just now.
-const DEFAULT_MTU: u32 = 1500;
 
 impl Reconciler {
     pub(super) fn grant_uplink(
-        &self,
+        &mut self,
         name: &UplinkName,
         vlan: Option<VlanId>,
         namespace: &str,
     ) -> Result<UplinkGrant, Refusal> {
         let uplink = (self.config.current().uplink_for(name, namespace, vlan))
             .map_err(|problem| RefusalKind::Invalid.because(problem))?;
-        let mut mtus = Vec::from_iter(uplink.mtu);
-        for link in uplink.links.iter().filter(|name| name.len() < libc::IFNAMSIZ) {
-            mtus.extend(self.host.netlink.link_by_name(link).map_err(failed)?.map(|link| link.mtu));
+        let most = uplink.mtu.unwrap_or(u32::MAX);
+        if self.bonds.uplink_mtu(name, &self.host.netlink).is_err() {
+            // Its links may have come since the last tick.
+            self.keep_uplinks();
         }
-        Ok(UplinkGrant { mtu: mtus.into_iter().min().unwrap_or(DEFAULT_MTU) })
+        let mtu = (self.bonds.uplink_mtu(name, &self.host.netlink))
+            .map_err(|error| RefusalKind::Invalid.because(format!("{error:#}")))?;
+        Ok(UplinkGrant { mtu: mtu.min(most) })
     }
 }

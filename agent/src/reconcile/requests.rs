@@ -44,6 +44,8 @@ impl Reconciler {
             Request::Interfaces { .. } => {
                 Err(RefusalKind::Failed.because("the socket answers this"))
             }
+            Request::Failover { target, to } => encode(self.fail_over(&target, to.as_deref())?),
+            Request::Bonds => encode(self.view.bonds.listing()),
             Request::Status => encode(self.view.status().map_err(failed)?),
             Request::List => encode(self.view.listing().map_err(failed)?),
         }

@@ -16,7 +16,7 @@ use super::{
     site::{self, Site},
     takeover::Pass,
 };
-use crate::{limits::Plan, view::Row};
+use crate::{bond::Visit, limits::Plan, view::Row};
 
 impl Reconciler {
     /// Makes the kernel match for one attachment, publishes how that went, and
@@ -77,11 +77,17 @@ impl Reconciler {
             self.takeover.survey(record, &site);
         }
         let slot = maps.claim(site.owner(record))?;
-        let outcome =
-            self.takeover.around(record, &site, may_take_over.then_some(plan), |pass| {
-                let is_audit = is_audit && pass == Pass::First;
-                shaping::apply(&mut self.kernel, &site, record.id(), slot, plan, is_audit)
-            })?;
+        let outcome = self.takeover.around(record, &site, may_take_over.then_some(plan), |pass| {
+            let is_audit = is_audit && pass == Pass::First;
+            shaping::apply(&mut self.kernel, &site, record.id(), slot, plan, is_audit)
+        });
+        // Whatever is wrong with its limits, a bond must go on failing over.
+        let visit = Visit { record, site: &site, slot, is_audit };
+        let repairs = self.bonds.serve(&mut self.kernel, visit)?;
+        if is_audit {
+            self.count_bond_repairs(&record.pod_name(), &repairs);
+        }
+        let outcome = outcome?;
         for repair in outcome.made.iter().filter(|_| is_audit) {
             warn!(pod = %record.pod_name(), interface = %record.interface, "repaired a {repair} that was removed or displaced");
             self.view.telemetry.repairs.with_label_values(&[repair.as_str()]).inc();
@@ -95,6 +101,7 @@ impl Reconciler {
         self.view.withdraw(id);
         self.takeover.forget(id);
         self.note_end(id);
+        let unbonded = self.bonds.release(id);
         let record = self
             .entries
             .get(&id)
@@ -105,7 +112,7 @@ impl Reconciler {
             None => Ok(()),
         });
         let forgotten = self.kernel.forget(id);
-        stripped.and(forgotten)
+        unbonded.and(stripped).and(forgotten)
     }
 
     /// Lets go of an attachment whose record is gone.

@@ -79,6 +79,7 @@ pub fn render(view: &View) -> Result<String> {
     let mut page = Page::default();
     add_traffic(&mut page, &attachments)?;
     add_shaping(&mut page, &attachments)?;
+    super::bond_metrics::add(&mut page, &view.bonds.listing().bonds)?;
     add_agent(&mut page, view)?;
     Ok(page.0)
 }

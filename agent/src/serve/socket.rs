@@ -78,6 +78,7 @@ impl Service {
         }
         match request {
             Request::Status => self.read(View::status).await,
+            Request::Bonds => self.read(|view| Ok(view.bonds.listing())).await,
             Request::List => self.read(View::listing).await,
             Request::Interfaces { pod, pod_uid, annotation } => {
                 to_raw_value(&self.interfaces(pod.as_ref(), pod_uid.as_deref(), annotation)?)

@@ -4,6 +4,7 @@
 pub mod annotations;
 pub mod bond;
 pub mod bond_keys;
+pub mod bond_status;
 pub mod client;
 pub mod interfaces;
 pub mod json;

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     bond::VlanId,
+    bond_status::BondTarget,
     names::{AttachmentId, IfName, PodName, UplinkName},
     rate::{Limit, PerDirection},
     text::Quoted,
@@ -71,6 +72,11 @@ pub enum Request {
     Unset { target: Target },
     /// Holds `()`.
     Bypass { on: bool },
+    /// Holds a [`crate::bond_status::BondListing`].
+    Bonds,
+    /// Make `to` the active link, or else the best standby. Holds the
+    /// [`crate::bond_status::BondListing`] of the bonds that it was about.
+    Failover { target: BondTarget, to: Option<String> },
     /// May a pod of this namespace use this uplink and VLAN? Holds an
     /// [`UplinkGrant`].
     Uplink { uplink: UplinkName, vlan: Option<VlanId>, namespace: String },

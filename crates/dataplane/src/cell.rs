@@ -43,6 +43,11 @@ mod imp {
             self.0.get()
         }
 
+        #[inline(always)]
+        pub fn set(&self, value: u64) {
+            self.0.set(value);
+        }
+
         /// Returns the value before the addition.
         #[inline(always)]
         pub fn add(&self, amount: u64) -> u64 {
@@ -79,6 +84,10 @@ mod imp {
 
         pub fn get(&self) -> u64 {
             self.0.load(SeqCst)
+        }
+
+        pub fn set(&self, value: u64) {
+            self.0.store(value, SeqCst);
         }
 
         /// Returns the value before the addition.

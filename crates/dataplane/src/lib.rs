@@ -4,6 +4,7 @@
 #![no_std]
 #![cfg_attr(target_arch = "bpf", feature(core_intrinsics), allow(internal_features))]
 
+pub mod bond;
 pub mod cell;
 pub mod maps;
 pub mod shaper;

@@ -73,13 +73,30 @@ pub enum Hook {
     /// The same place, but last: sends what `PodIn` shaped to the pod's ifb.
     /// What returns from an ifb skips every program.
     PodQueue = 4,
+    /// Ingress of a bond's port, behind `HostIn`: sends on the active member.
+    PortIn = 5,
+    /// Ingress of a pod's own member: hands frames to the port.
+    MemberIn = 6,
+    /// Ingress of an uplink's link: hands the pods' frames to their ports.
+    UplinkIn = 7,
+    /// Ingress of a bond whose address follows its active member's.
+    BondIn = 8,
 }
 
 impl Hook {
     /// The size of [`HOOKS`], with room for later releases.
     pub const CAPACITY: u32 = 16;
-    pub const ALL: &[Self] =
-        &[Self::PodOut, Self::HostIn, Self::HostOut, Self::PodIn, Self::PodQueue];
+    pub const ALL: &[Self] = &[
+        Self::PodOut,
+        Self::HostIn,
+        Self::HostOut,
+        Self::PodIn,
+        Self::PodQueue,
+        Self::PortIn,
+        Self::MemberIn,
+        Self::UplinkIn,
+        Self::BondIn,
+    ];
 
     /// The program's name in the object.
     pub const fn program(self) -> &'static str {
@@ -89,6 +106,10 @@ impl Hook {
             Self::HostOut => "weir_host_out",
             Self::PodIn => "weir_pod_in",
             Self::PodQueue => "weir_pod_queue",
+            Self::PortIn => "weir_port_in",
+            Self::MemberIn => "weir_member_in",
+            Self::UplinkIn => "weir_uplink_in",
+            Self::BondIn => "weir_bond_in",
         }
     }
 }

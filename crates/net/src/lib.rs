@@ -10,6 +10,7 @@ pub mod link;
 pub mod member;
 pub mod netlink;
 pub mod netns;
+pub mod receive;
 pub mod route;
 mod sysctl;
 pub mod tc;

@@ -21,7 +21,7 @@ use crate::{
     link::{self, Link},
     netlink::Netlink,
     netns::Netns,
-    sysctl, tc,
+    receive, sysctl, tc,
 };
 
 /// With the mark's format version.
@@ -37,7 +37,11 @@ pub struct Mark {
 
 impl Mark {
     pub fn of(link: &Link) -> Option<Self> {
-        let (owner, former) = link.alias.strip_prefix(MARK_PREFIX)?.split_once(' ')?;
+        Self::in_alias(&link.alias)
+    }
+
+    pub fn in_alias(alias: &str) -> Option<Self> {
+        let (owner, former) = alias.strip_prefix(MARK_PREFIX)?.split_once(' ')?;
         Some(Self { owner: owner.parse().ok()?, former: serde_json::from_str(former).ok()? })
     }
 
@@ -123,6 +127,7 @@ pub(crate) fn give_back(
     // All go down first: a macvlan refuses a MAC that a sibling still uses.
     let mut outcomes: Vec<_> = members.iter().map(|(link, _)| quieten(&netlink, link)).collect();
     for (link, former) in &members {
+        outcomes.push(receive::reset(netns, &netlink, (link.index, &link.name)));
         outcomes.push(restore_settings(&netlink, link, former));
         outcomes.push(match home.filter(|_| former.origin == MemberOrigin::Host) {
             // The host's turn comes next, and finishes the job.

@@ -99,6 +99,7 @@ impl Vm {
         Ok(format!(
             "install /run/control/modprobe /run/modprobe
              echo /run/modprobe >/proc/sys/kernel/modprobe
+             /run/modprobe tun
              /bin/busybox mount -t 9p -o trans=virtio,version=9p2000.L out {}
              cd {}
              exec /usr/bin/env TMPDIR=/run/tmp {} </dev/null\n",

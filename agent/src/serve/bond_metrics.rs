@@ -1,0 +1,67 @@
+//! The bonds' metrics. A pod on an uplink shows the uplink's links and counts.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use weir_api::bond_status::{BondStatus, Datapath, LinkState, LinkStatus};
+
+use super::metrics::{Labels, Page};
+
+fn with<'a>(labels: &Labels<'a>, name: &'static str, value: &'a str) -> Labels<'a> {
+    [labels.as_slice(), &[(name, value)]].concat()
+}
+
+pub fn add(page: &mut Page, bonds: &[BondStatus]) -> Result<()> {
+    // Of a pod's old and new sandbox, the later one stays.
+    let mut users = BTreeMap::new();
+    for bond in bonds {
+        for user in &bond.attachments {
+            let labels: Labels<'_> = vec![
+                ("namespace", &user.namespace),
+                ("pod", &user.pod),
+                ("interface", user.interface.as_str()),
+                ("network", user.network.as_str()),
+            ];
+            users.insert(labels, (bond, user));
+        }
+    }
+    let pods: Vec<_> = users.iter().map(|(labels, (bond, _))| (labels.clone(), *bond)).collect();
+    add_links(page, "bond", &pods)?;
+    let drops = users.iter().filter(|(_, (bond, _))| bond.datapath == Datapath::Ebpf);
+    page.add(
+        "weir_bond_dropped_packets_total",
+        "Frames to or from the pod that its bond dropped.",
+        drops.flat_map(|(labels, (_, user))| {
+            let counts = user.dropped_packets.by_reason();
+            counts.map(|(reason, count)| (with(labels, "reason", reason), count as f64))
+        }),
+    )?;
+    let uplinks = bonds
+        .iter()
+        .filter_map(|bond| Some((vec![("uplink", bond.uplink.as_ref()?.as_str())], bond)));
+    add_links(page, "uplink", &uplinks.collect::<Vec<_>>())
+}
+
+fn add_links(page: &mut Page, noun: &str, bonds: &[(Labels<'_>, &BondStatus)]) -> Result<()> {
+    let mut gauge = |name, help, value: fn(&LinkStatus) -> bool| {
+        let samples = bonds.iter().flat_map(|(labels, bond)| {
+            bond.links
+                .iter()
+                .map(move |link| (with(labels, "link", &link.name), value(link).into()))
+        });
+        page.add(&format!("weir_{noun}_link_{name}"), help, samples)
+    };
+    gauge("up", "1 if the link has carrier, answers probes and has waited out updelay.", |link| {
+        link.state == LinkState::Up
+    })?;
+    gauge("active", "1 for the link that carries the traffic.", |link| link.active)?;
+    let counted = bonds.iter().filter(|(_, bond)| bond.datapath == Datapath::Ebpf);
+    page.add(
+        &format!("weir_{noun}_failovers_total"),
+        "Times that traffic moved from one link to another.",
+        counted.flat_map(|(labels, bond)| {
+            let counts = bond.failovers.by_reason();
+            counts.map(|(reason, count)| (with(labels, "reason", reason), count as f64))
+        }),
+    )
+}

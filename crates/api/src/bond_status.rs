@@ -1,0 +1,182 @@
+//! What the agent tells of bonds. `weirctl bonds -o json` prints it as it is.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    bond::{BondOptions, MacPolicy, VlanId},
+    names::{IfName, Mac, NetworkName, PodName, UplinkName},
+    protocol::Target,
+};
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct BondListing {
+    pub bonds: Vec<BondStatus>,
+}
+
+/// A pod's own bond, or an uplink with all its pods.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct BondStatus {
+    pub uplink: Option<UplinkName>,
+    pub datapath: Datapath,
+    pub mode: String,
+    /// Absent for an uplink, and for the kernel's driver.
+    pub mac_policy: Option<MacPolicy>,
+    /// Absent for the kernel's driver.
+    pub options: Option<BondOptions>,
+    pub detection: Vec<Detection>,
+    /// Absent while every link is down, and in modes that use all links.
+    pub active: Option<String>,
+    pub links: Vec<LinkStatus>,
+    pub failovers: Failovers,
+    pub last_switch: Option<Switch>,
+    pub attachments: Vec<BondUser>,
+    pub problems: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Datapath {
+    #[default]
+    Ebpf,
+    Kernel,
+}
+
+/// A way in which a failure is noticed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Detection {
+    /// In the kernel, with or without the agent.
+    Tracing,
+    Netlink,
+    Poll,
+    Probes,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct LinkStatus {
+    pub name: String,
+    pub state: LinkState,
+    pub active: bool,
+    pub mac: Option<Mac>,
+    /// The address that it had before it joined.
+    pub permanent_mac: Option<Mac>,
+    pub speed: Option<Speed>,
+    /// How often it has lost carrier.
+    pub failures: u64,
+    pub xdp: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum LinkState {
+    Up,
+    /// It has carrier, but waits out `updelay` or does not answer probes.
+    Waiting,
+    Down,
+    #[default]
+    Missing,
+}
+
+/// The greater is the better link.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Speed {
+    pub megabits_per_second: u32,
+    pub full_duplex: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum SwitchReason {
+    Carrier,
+    Probe,
+    /// The primary came back.
+    Primary,
+    Manual,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Failovers {
+    pub carrier: u64,
+    pub probe: u64,
+    pub primary: u64,
+    pub manual: u64,
+}
+
+impl Failovers {
+    pub const fn by_reason(self) -> [(&'static str, u64); 4] {
+        let Self { carrier, probe, primary, manual } = self;
+        [("carrier", carrier), ("probe", probe), ("primary", primary), ("manual", manual)]
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Switch {
+    /// The link that last carried traffic. It equals `to` after an outage that
+    /// the same link ended.
+    pub from: String,
+    /// Absent if no link was left.
+    pub to: Option<String>,
+    pub reason: SwitchReason,
+    /// Milliseconds since the epoch.
+    pub unix_millis: u64,
+}
+
+/// One pod interface on a bond.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct BondUser {
+    pub namespace: String,
+    pub pod: String,
+    pub interface: IfName,
+    pub network: NetworkName,
+    pub vlan: Option<VlanId>,
+    pub dropped_packets: BondDrops,
+}
+
+impl BondUser {
+    pub fn pod_name(&self) -> PodName {
+        PodName { namespace: self.namespace.clone(), name: self.pod.clone() }
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct BondDrops {
+    pub no_link: u64,
+    pub standby: u64,
+    pub echo: u64,
+    pub spoofed: u64,
+    pub tagged: u64,
+    pub control: u64,
+    pub error: u64,
+}
+
+impl BondDrops {
+    pub const fn by_reason(self) -> [(&'static str, u64); 7] {
+        [
+            ("no_link", self.no_link),
+            ("standby", self.standby),
+            ("echo", self.echo),
+            ("spoofed", self.spoofed),
+            ("tagged", self.tagged),
+            ("control", self.control),
+            ("error", self.error),
+        ]
+    }
+}
+
+/// The bonds that a request is about.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum BondTarget {
+    Pod(Target),
+    Uplink(UplinkName),
+}

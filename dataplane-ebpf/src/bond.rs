@@ -1,0 +1,116 @@
+//! The programs that forward for bonds; `weir_dataplane::bond` has the terms.
+
+mod maps;
+mod packet;
+mod trace;
+mod uplink;
+
+use aya_ebpf::{
+    bindings::xdp_action::{XDP_DROP, XDP_PASS},
+    macros::{classifier, xdp},
+    programs::{TcContext, XdpContext},
+};
+use weir_dataplane::{
+    bond::{Address, Arrival, Bond, BondId, Discard, Ethernet, MemberId, Port, Trait},
+    maps::Slot,
+};
+
+use self::packet::Xdp;
+use crate::skb::{self, DROP, NEXT, Skb};
+
+/// What a pod sends, on its way from the port to the active member.
+#[classifier]
+pub fn weir_port_in(ctx: TcContext) -> i32 {
+    let skb = Skb::new(&ctx);
+    let slot = skb.take_slot();
+    let Some(port) = maps::port(slot) else { return DROP };
+    let id = port.segment().bond();
+    let Some(bond) = maps::bond(id) else { return discard(port, Discard::Error) };
+    if id.is_uplink() {
+        return uplink::send(skb, slot, port, bond);
+    }
+    let Some(seat) = bond.choice().active() else { return discard(port, Discard::NoLink) };
+    let member = bond.member(seat);
+    // The pod's interface takes a new member's address only after the switch,
+    // and the network may refuse the old one there.
+    if bond.has(Trait::OwnAddresses)
+        && let Some(header) = Ethernet::of(skb)
+        && header.source.0 != member.address.get()
+        && bond.is_own(header.source)
+        && !skb.set_source(Address(member.address.get()))
+    {
+        return discard(port, Discard::Error);
+    }
+    skb::redirect(member.ifindex.get() as u32)
+}
+
+/// What arrives on a pod's own member.
+#[classifier]
+pub fn weir_member_in(ctx: TcContext) -> i32 {
+    let skb = Skb::new(&ctx);
+    let member = MemberId(skb.take_slot().0);
+    let Some((bond, port)) = own_bond(member) else { return NEXT };
+    let Some(header) = Ethernet::of(skb) else { return discard(port, Discard::Error) };
+    if bond.take_reply(member.seat(), &header, skb) {
+        return packet::CONSUMED;
+    }
+    match bond.arrival(member.seat(), &header, skb::monotonic_nanos) {
+        Arrival::Deliver => deliver(port),
+        Arrival::Leave => NEXT,
+        Arrival::Drop(reason) => discard(port, reason),
+    }
+}
+
+/// Under `failOverMac` 1, has the pod take what is sent to any member: peers
+/// learn of a new address some time before or after its interface has it.
+#[classifier]
+pub fn weir_bond_in(ctx: TcContext) -> i32 {
+    let skb = Skb::new(&ctx);
+    let slot = skb.take_slot();
+    if skb.is_for_another_host()
+        && let Some(bond) = maps::bond(BondId::own(slot))
+        && Ethernet::of(skb).is_some_and(|header| bond.is_own(header.destination))
+    {
+        skb.claim_for_host();
+    }
+    NEXT
+}
+
+/// Drops early what [`weir_member_in`] would drop. On an uplink it only takes
+/// the probes' replies, since the rest may be the host's.
+#[xdp(frags)]
+pub fn weir_member_xdp(ctx: XdpContext) -> u32 {
+    let frame = Xdp::new(&ctx);
+    let Some(member) = maps::xdp_member() else { return XDP_PASS };
+    let (Some(bond), Some(header)) = (maps::bond(member.bond()), Ethernet::of(frame)) else {
+        return XDP_PASS;
+    };
+    if bond.take_reply(member.seat(), &header, frame) {
+        return XDP_DROP;
+    }
+    if let Some((_, port)) = own_bond(member)
+        && let Arrival::Drop(reason) = bond.arrival(member.seat(), &header, skb::monotonic_nanos)
+    {
+        port.count(reason);
+        return XDP_DROP;
+    }
+    XDP_PASS
+}
+
+/// `None` for an uplink, whose number is no slot.
+#[inline(always)]
+fn own_bond(member: MemberId) -> Option<(&'static Bond, &'static Port)> {
+    Some((maps::bond(member.bond())?, maps::port(Slot(member.bond().0))?))
+}
+
+/// Through the port's egress, where the shaper is.
+#[inline(always)]
+fn deliver(port: &Port) -> i32 {
+    skb::redirect(port.ifindex.get() as u32)
+}
+
+#[inline(always)]
+fn discard(port: &Port, reason: Discard) -> i32 {
+    port.count(reason);
+    DROP
+}

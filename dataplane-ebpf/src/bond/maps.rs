@@ -1,0 +1,80 @@
+//! The bonds' maps, which `weir_dataplane::bond` describes.
+
+use aya_ebpf::{
+    bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC},
+    macros::map,
+    maps::{Array, HashMap, PerCpuArray, ProgramArray, RingBuf},
+};
+use weir_dataplane::{
+    bond::{
+        Bond, BondId, Device, MAX_BONDS, MAX_SEATS, MemberId, Offsets, Port, Segment, SegmentId,
+        Station,
+    },
+    maps::{MAX_ATTACHMENTS, Slot},
+};
+
+#[map]
+static BONDS: Array<Bond> = Array::pinned(MAX_BONDS, BPF_F_MMAPABLE);
+#[map]
+static PORTS: Array<Port> = Array::pinned(MAX_ATTACHMENTS, BPF_F_MMAPABLE);
+#[map]
+static STATIONS: HashMap<Station, Slot> = HashMap::pinned(MAX_ATTACHMENTS, BPF_F_NO_PREALLOC);
+#[map]
+static SEGMENTS: HashMap<SegmentId, Segment> = HashMap::pinned(MAX_ATTACHMENTS, BPF_F_NO_PREALLOC);
+#[map]
+static DEVICES: HashMap<Device, MemberId> =
+    HashMap::pinned(MAX_BONDS * MAX_SEATS as u32, BPF_F_NO_PREALLOC);
+#[map]
+static CARRIERS: RingBuf = RingBuf::pinned(64 << 10, 0);
+#[map]
+static XDP_HOOK: ProgramArray = ProgramArray::pinned(1, 0);
+#[map]
+static XDP_MEMBER: PerCpuArray<MemberId> = PerCpuArray::pinned(1, 0);
+#[map]
+static OFFSETS: Array<Offsets> = Array::with_max_entries(1, 0);
+
+#[inline(always)]
+pub fn bond(id: BondId) -> Option<&'static Bond> {
+    BONDS.get(id.0)
+}
+
+#[inline(always)]
+pub fn port(slot: Slot) -> Option<&'static Port> {
+    PORTS.get(slot.0).filter(|port| port.ifindex.get() != 0)
+}
+
+#[inline(always)]
+pub fn station(station: Station) -> Option<&'static Port> {
+    // SAFETY: a removed entry stays valid memory while a program runs, and any
+    // bytes are a slot.
+    port(*unsafe { STATIONS.get(station) }?)
+}
+
+#[inline(always)]
+pub fn segment(id: SegmentId) -> Option<&'static Segment> {
+    // SAFETY: as in `station`. The agent replaces a segment whole.
+    unsafe { SEGMENTS.get(id) }
+}
+
+#[inline(always)]
+pub fn device(device: Device) -> Option<MemberId> {
+    // SAFETY: as in `station`.
+    unsafe { DEVICES.get(device) }.copied()
+}
+
+#[inline(always)]
+pub fn xdp_member() -> Option<MemberId> {
+    XDP_MEMBER.get(0).copied()
+}
+
+#[inline(always)]
+pub fn offsets() -> Option<&'static Offsets> {
+    OFFSETS.get(0)
+}
+
+/// The ring fills only while no agent reads it, and an agent that starts looks
+/// at every bond.
+#[inline(always)]
+pub fn wake_agent(member: MemberId) {
+    let _ = CARRIERS.output::<MemberId>(member, 0);
+}

@@ -1,0 +1,176 @@
+//! Noticing a failure in each of the three ways, and choosing another link.
+
+use weir_api::bond_status::{Datapath, Detection, LinkState, SwitchReason};
+use weir_tests::{
+    lan::{Lan, Nic, PEER_V4, PEER_V6},
+    prelude::*,
+};
+
+use super::tools::{Bonded, OneWay, Tally, link, wait_for_carrier};
+
+pub fn cases() -> Vec<Case> {
+    vec![
+        case!(a_connection_outlives_every_link),
+        case!(delays_keep_a_flapping_tap_from_flapping_the_pod),
+        case!(probes_find_a_dead_path_and_ignore_a_dead_target).needs(Need::Tool("nft")),
+        case!(the_kernel_fails_over_without_an_agent).needs(Need::Fentry),
+        case!(the_drivers_bonds_are_shown_and_switched).needs(Need::Bonding),
+    ]
+}
+
+fn a_connection_outlives_every_link() -> Result<()> {
+    let (node, lan) = (Node::start()?, Lan::new()?);
+    let keys = json!({"egressRate": 8_000_000, "egressBurst": 80_000});
+    let Bonded { mut pod, cables: [a, b], list } = Bonded::add(&node, &lan, Nic::Veth, keys)?;
+    let before = node.bond(&pod)?;
+    let tcp = Tcp::lasting(secs(170)).start(pod.to(&lan.peer))?;
+    tcp.wait_for_more(100_000)?;
+
+    a.cut()?;
+    let switch = node.wait_until_active(&pod, &b)?.last_switch.context("no switch")?;
+    ensure!((&switch.from, switch.reason) == (&a.name, SwitchReason::Carrier), "{switch:?}");
+    tcp.wait_for_more(100_000)?;
+    let metrics = node.metrics()?;
+    for (cable, value) in [(&a, 0.0), (&b, 1.0)] {
+        for name in ["weir_bond_link_up", "weir_bond_link_active"] {
+            ensure!(metrics.of(&pod, name, &[("link", &cable.name)])? == value, "{name}");
+        }
+    }
+    let failovers = metrics.of(&pod, "weir_bond_failovers_total", &[("reason", "carrier")])?;
+    ensure!(failovers == before.failovers.carrier as f64 + 1.0);
+    ensure!(
+        metrics.of(&pod, "weir_pod_throttled_packets_total", &[("direction", "egress")])? > 0.0
+    );
+    let text = node.weirctl("bonds")?;
+    ensure!(text.contains(&format!("{} -> {} (carrier)", a.name, b.name)), "{text}");
+    let refusal = node.weirctl(&format!("failover {}", pod.full_name())).err().context("moved")?;
+    ensure!(format!("{refusal:#}").contains("no standby can take over"), "{refusal:#}");
+
+    b.cut()?;
+    wait_for_carrier(&pod, false)?;
+    ensure!(node.status()?.problems.concat().contains("every link is down"));
+    a.mend()?;
+    wait_for_carrier(&pod, true)?;
+    tcp.wait_for_more(100_000)?;
+    tcp.stop()?;
+
+    node.del(&list, &mut pod)?;
+    let returned = link(&node, &a.name)?;
+    ensure!(returned["promiscuity"] == 0 && !returned["flags"].to_string().contains("ALLMULTI"));
+    ensure!(!node.ip(&format!("maddress show dev {}", a.name))?.contains("static"));
+    ensure!(node.weirctl_json("bonds")?["bonds"] == json!([]));
+    Ok(())
+}
+
+fn delays_keep_a_flapping_tap_from_flapping_the_pod() -> Result<()> {
+    let (node, lan) = (Node::start()?, Lan::new()?);
+    let with_primary = |keys| {
+        let cables = lan.cables(&node, Nic::Tap)?;
+        let list = Conflist::bonded(&cables).with(json!({"primary": cables[0].name})).with(keys);
+        Bonded::join(&node, &lan, list, cables)
+    };
+    let Bonded { pod, cables: [a, b], .. } = with_primary(json!({"updelay": 600_000}))?;
+    let before = node.bond(&pod)?;
+    ensure!(before.detection.iter().any(|it| matches!(it, Detection::Poll | Detection::Tracing)));
+    for _ in 0..3 {
+        a.cut()?;
+        node.wait_until_active(&pod, &b)?;
+        a.mend()?;
+    }
+    let bond = node.wait_for_link(&pod, &a, LinkState::Waiting)?;
+    ensure!(
+        bond.active == Some(b.name.clone()) && bond.failovers.primary == before.failovers.primary
+    );
+    // No delay is worth an outage.
+    b.cut()?;
+    node.wait_until_active(&pod, &a)?;
+    pod.to(&lan.peer).reach()?;
+
+    let Bonded { pod, cables: [a, b], .. } = with_primary(json!({"downdelay": 600_000}))?;
+    a.cut()?;
+    ensure!(node.wait_for_link(&pod, &a, LinkState::Down)?.active == Some(a.name.clone()));
+    // A link that is set down is no glitch.
+    pod.ip(&format!("link set {} down", a.name))?;
+    node.wait_until_active(&pod, &b)?;
+    a.mend()?;
+    pod.ip(&format!("link set {} up", a.name))?;
+    let switch = node.wait_until_active(&pod, &a)?.last_switch.context("no switch")?;
+    ensure!(switch.reason == SwitchReason::Primary, "{switch:?}");
+    lan.peer.to(&pod).reach()
+}
+
+fn probes_find_a_dead_path_and_ignore_a_dead_target() -> Result<()> {
+    let (node, lan) = (Node::new()?, Lan::new()?);
+    let probing = |keys| conflist::with(json!({"arpInterval": 50}), keys);
+    let bonds = [
+        Bonded::on_uplink(&node, &lan, probing(json!({"arpIpTarget": [PEER_V4], "xdp": "on"})))?,
+        Bonded::add(&node, &lan, Nic::Veth, probing(json!({"arpIpTarget": [PEER_V4]})))?,
+        Bonded::add(
+            &node,
+            &lan,
+            Nic::Veth,
+            probing(json!({"nsIp6Target": [PEER_V6], "failOverMac": 2, "xdp": "on"})),
+        )?,
+        Bonded::add(
+            &node,
+            &lan,
+            Nic::Macvlan,
+            probing(json!({"nsIp6Target": [PEER_V6], "failOverMac": 1})),
+        )?,
+    ];
+    for Bonded { pod, cables: [a, b], .. } in &bonds {
+        a.silence()?;
+        let bond = node.wait_until_active(pod, b)?;
+        ensure!(bond.failovers.probe == 1 && bond.links[0].state == LinkState::Waiting, "{bond:?}");
+        a.unsilence()?;
+        node.wait_for_link(pod, a, LinkState::Up)?;
+        // The standby's probes have not drawn the pod's traffic.
+        ensure!(OneWay::new(&lan.peer, pod, pod.v4())?.copies()? == 1);
+    }
+
+    lan.peer.ip("link set eth0 down")?;
+    let port = &bonds[1].cables[1].port;
+    Tally::new(&lan, "probes", &format!("iifname {port} arp saddr ip 0.0.0.0"))?.reaches(8)?;
+    for Bonded { pod, cables: [_, b], .. } in &bonds {
+        let bond = node.bond(pod)?;
+        ensure!(bond.failovers.probe == 1 && bond.active.as_ref() == Some(&b.name), "{bond:?}");
+    }
+    Ok(())
+}
+
+fn the_kernel_fails_over_without_an_agent() -> Result<()> {
+    let (node, lan) = (Node::new()?, Lan::new()?);
+    let bonds = [
+        Bonded::on_uplink(&node, &lan, json!({}))?,
+        Bonded::add(&node, &lan, Nic::Tap, json!({}))?,
+    ];
+    let counted = |bonded: &Bonded| {
+        let bond = node.bond(&bonded.pod)?;
+        ensure!(bond.detection.contains(&Detection::Tracing), "{}", node.agent_log());
+        Ok(bond.failovers.carrier)
+    };
+    let before = eventually("the tracer runs", || Ok([counted(&bonds[0])?, counted(&bonds[1])?]))?;
+    node.kill_agent();
+    for Bonded { pod, cables: [a, b], .. } in &bonds {
+        a.cut()?;
+        pod.to(&lan.peer).reach()?;
+        a.mend()?;
+        b.cut()?;
+        pod.to(&lan.peer).reach()?;
+    }
+    node.start_agent()?;
+    ensure!([counted(&bonds[0])?, counted(&bonds[1])?] == before.map(|count| count + 2));
+    Ok(())
+}
+
+fn the_drivers_bonds_are_shown_and_switched() -> Result<()> {
+    let (node, lan) = (Node::start()?, Lan::new()?);
+    let Bonded { pod, cables: [_, b], .. } =
+        Bonded::add(&node, &lan, Nic::Veth, json!({"datapath": "kernel"}))?;
+    node.weirctl(&format!("failover {}", pod.full_name()))?;
+    let bond = node.bond(&pod)?;
+    ensure!((bond.datapath, &*bond.mode) == (Datapath::Kernel, "active-backup"), "{bond:?}");
+    ensure!(bond.active == Some(b.name.clone()) && bond.links[1].active, "{bond:?}");
+    ensure!(link(&pod, "eth0")?["linkinfo"]["info_data"]["active_slave"] == b.name);
+    Ok(())
+}

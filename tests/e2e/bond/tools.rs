@@ -1,0 +1,168 @@
+//! What the bond cases share.
+
+use std::{
+    net::{IpAddr, SocketAddr, UdpSocket},
+    os::fd::AsRawFd,
+};
+
+use nix::{
+    ifaddrs::getifaddrs,
+    sys::socket::{AddressFamily, MsgFlags, SockFlag, SockType, sendto, socket},
+};
+use weir_api::{bond_status::LinkState, names::Mac};
+use weir_tests::{
+    lan::{Cable, Lan, Nic, uplink_config},
+    prelude::*,
+};
+
+pub const BROADCAST: &str = "198.18.7.255";
+
+/// A pod on two links, of which the first is active.
+pub struct Bonded {
+    pub pod: Pod,
+    pub cables: [Cable; 2],
+    pub list: Conflist,
+}
+
+impl Bonded {
+    pub fn add(node: &Node, lan: &Lan, nic: Nic, keys: Value) -> Result<Self> {
+        let cables = lan.cables(node, nic)?;
+        Self::join(node, lan, Conflist::bonded(&cables).with(keys), cables)
+    }
+
+    /// Starts the agent with the uplink `lan`.
+    pub fn on_uplink(node: &Node, lan: &Lan, keys: Value) -> Result<Self> {
+        let cables = lan.cables(node, Nic::Veth)?;
+        node.write_config(&uplink_config(&cables, keys))?;
+        node.start_agent()?;
+        Self::join(node, lan, Conflist::on_uplink("lan", 0), cables)
+    }
+
+    pub fn join(node: &Node, lan: &Lan, list: Conflist, cables: [Cable; 2]) -> Result<Self> {
+        let pod = add_pod(node, &list, &format!("on-{}", cables[0].name))?;
+        for cable in &cables {
+            node.wait_for_link(&pod, cable, LinkState::Up)?;
+        }
+        // The second link may have had carrier first.
+        let target =
+            if node.bond(&pod)?.uplink.is_some() { "--uplink lan" } else { &pod.full_name() };
+        node.weirctl(&format!("failover {target} --to {}", cables[0].name))?;
+        pod.to(&lan.peer).reach()?;
+        Ok(Self { pod, cables, list })
+    }
+}
+
+/// The pod says nothing of its own accord, so that only the agent can have
+/// told a switch where it is.
+pub fn add_pod(node: &Node, list: &Conflist, name: &str) -> Result<Pod> {
+    let mut pod = Pod::new(name)?;
+    for (key, value) in [
+        ("ipv6/conf/default/accept_dad", "0"),
+        ("ipv6/conf/default/router_solicitations", "0"),
+        ("ipv6/conf/default/mldv2_unsolicited_report_interval", "1"),
+        ("ipv4/conf/default/igmpv3_unsolicited_report_interval", "1"),
+    ] {
+        pod.sysctl(key, value)?;
+    }
+    node.add(list, &mut pod)?;
+    Ok(pod)
+}
+
+pub fn link(ns: &Ns, name: &str) -> Result<Value> {
+    Ok(ns.ip_json(&format!("link show {name}"))?[0].take())
+}
+
+pub fn mac(ns: &Ns, name: &str) -> Result<Mac> {
+    Ok(link(ns, name)?["address"].as_str().context("no address")?.parse()?)
+}
+
+pub fn wait_for_carrier(pod: &Pod, wanted: bool) -> Result<()> {
+    eventually(&format!("the pod's carrier is {wanted}"), || {
+        let flags = link(pod, "eth0")?["flags"].to_string();
+        ensure!(flags.contains("LOWER_UP") == wanted, "{flags}");
+        Ok(())
+    })
+}
+
+/// Datagrams that go one way only, to an address that may be a group's.
+pub struct OneWay {
+    sender: UdpSocket,
+    receiver: UdpSocket,
+    target: SocketAddr,
+}
+
+impl OneWay {
+    /// The receiver joins the group, if it is one.
+    pub fn new(from: &Ns, to: &Ns, address: IpAddr) -> Result<Self> {
+        let (sender, receiver, target) = from.to_address(to, address).udp()?;
+        sender.set_broadcast(true)?;
+        match address {
+            _ if !address.is_multicast() => {}
+            IpAddr::V4(group) => receiver.join_multicast_v4(&group, &0.into())?,
+            IpAddr::V6(group) => receiver.join_multicast_v6(&group, 0)?,
+        }
+        Ok(Self { sender, receiver, target })
+    }
+
+    /// Sends until a datagram arrives, and says how many copies of it do.
+    pub fn copies(&self) -> Result<usize> {
+        eventually(&format!("a datagram to {} arrives", self.target), || {
+            let nonce = format!("{:?}", std::time::Instant::now());
+            self.sender.send_to(nonce.as_bytes(), self.target)?;
+            let (mut buffer, mut copies) = ([0; 128], 0);
+            while let Ok(len) = self.receiver.recv(&mut buffer) {
+                copies += usize::from(buffer[..len] == *nonce.as_bytes());
+            }
+            ensure!(copies > 0, "nothing came");
+            Ok(copies)
+        })
+    }
+
+    pub fn send(&self) -> Result<()> {
+        Ok(self.sender.send_to(b"stray", self.target).map(drop)?)
+    }
+
+    pub fn has_arrived(&self) -> bool {
+        self.receiver.recv(&mut [0; 8]).is_ok()
+    }
+}
+
+/// A count of the frames that enter the switch and match an nftables rule.
+pub struct Tally<'a> {
+    lan: &'a Lan,
+    table: &'static str,
+}
+
+impl<'a> Tally<'a> {
+    pub fn new(lan: &'a Lan, table: &'static str, rule: &str) -> Result<Self> {
+        lan.switch.nft(&format!(
+            "table bridge {table} {{ chain c {{ type filter hook prerouting priority 0; {rule} counter; }}; }}"
+        ))?;
+        Ok(Self { lan, table })
+    }
+
+    pub fn count(&self) -> Result<u64> {
+        let listing = self.lan.switch.nft(&format!("list table bridge {}", self.table))?;
+        let (_, rest) = listing.split_once("counter packets ").context("no counter")?;
+        Ok(rest.split(' ').next().unwrap_or_default().parse()?)
+    }
+
+    pub fn reaches(&self, count: u64) -> Result<()> {
+        eventually(&format!("the switch has seen {count} of {}", self.table), || {
+            ensure!(self.count()? >= count, "{} so far", self.count()?);
+            Ok(())
+        })
+    }
+}
+
+/// Sends a frame out of the pod's interface, as it is.
+pub fn send_frame(pod: &Pod, parts: &[&[u8]]) -> Result<()> {
+    pod.enter(|| {
+        let addresses = getifaddrs()?.filter(|found| found.interface_name == pod.interface);
+        let mut links = addresses.filter_map(|found| found.address?.as_link_addr().copied());
+        let link = links.next().context("no such interface")?;
+        let raw = socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, None)?;
+        let frame = [&parts.concat()[..], &[0; 46]].concat();
+        Ok(sendto(raw.as_raw_fd(), &frame, &link, MsgFlags::empty()).map(drop)?)
+    })
+}

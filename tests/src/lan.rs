@@ -1,0 +1,202 @@
+//! A switch with a peer on it, and cables that can be cut: what a bond is
+//! plugged into.
+
+mod tap;
+
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use weir_api::{
+    bond_status::{BondListing, BondStatus, LinkState},
+    protocol::Request,
+};
+use weir_net::{
+    link::{self, IfIndex},
+    netlink::Netlink,
+};
+
+use self::tap::Relay;
+use crate::{
+    conflist::{self, Conflist},
+    node::Node,
+    ns::Ns,
+    pod::Pod,
+    wait::eventually,
+};
+
+/// The peer has the gateway's addresses of [`conflist::dual_stack_ipam`].
+pub const PEER_V4: &str = "198.18.0.1";
+pub const PEER_V6: &str = "fd00:18::1";
+
+pub struct Lan {
+    /// Holds the bridge `br0`, and each cable's far end.
+    pub switch: Ns,
+    pub peer: Ns,
+}
+
+/// What kind of link a cable ends in.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Nic {
+    /// The kernel reports its carrier at once.
+    Veth,
+    /// The kernel may report its carrier a second late, as a real NIC's.
+    Tap,
+    /// It filters addresses, as a real NIC does.
+    Macvlan,
+}
+
+pub struct Cable {
+    /// The link on the node.
+    pub name: String,
+    /// The switch's port.
+    pub port: String,
+    index: IfIndex,
+    bridge: IfIndex,
+    switch: Netlink,
+    relay: Option<Relay>,
+}
+
+impl Lan {
+    pub fn new() -> Result<Self> {
+        let (switch, mut peer) = (Ns::new("switch")?, Ns::new("peer")?);
+        switch.sysctl("ipv6/conf/default/disable_ipv6", "1")?;
+        peer.sysctl("ipv6/conf/default/accept_dad", "0")?;
+        switch.ip_batch(&format!(
+            "link add br0 up type bridge
+             link add peer up master br0 type veth peer name eth0 netns {}",
+            peer.name()
+        ))?;
+        peer.ip_batch(&format!(
+            "link set eth0 up
+             address add {PEER_V4}/21 dev eth0
+             address add {PEER_V6}/64 dev eth0 nodad
+             route add 224.0.0.0/4 dev eth0"
+        ))?;
+        peer.addresses = vec![PEER_V4.parse()?, PEER_V6.parse()?];
+        Ok(Self { switch, peer })
+    }
+
+    /// Gives `node` a link that leads to the switch, and is down.
+    pub fn cable(&self, node: &Ns, nic: Nic) -> Result<Cable> {
+        static NEXT: AtomicU32 = AtomicU32::new(0);
+        self.named_cable(node, nic, &format!("nic{}", NEXT.fetch_add(1, Ordering::Relaxed)))
+    }
+
+    pub fn cables(&self, node: &Ns, nic: Nic) -> Result<[Cable; 2]> {
+        Ok([self.cable(node, nic)?, self.cable(node, nic)?])
+    }
+
+    pub fn named_cable(&self, node: &Ns, nic: Nic, name: &str) -> Result<Cable> {
+        let port = format!("to-{name}");
+        let veth = |near: &str| {
+            let far = format!("link add {port} up master br0 type veth");
+            self.switch.ip(&format!("{far} peer name {near} netns {}", node.name()))
+        };
+        let mut relay = None;
+        match nic {
+            Nic::Veth => drop(veth(name)?),
+            Nic::Macvlan => {
+                veth(&format!("pf-{name}"))?;
+                node.ip_batch(&format!(
+                    "link set pf-{name} up
+                     link add {name} link pf-{name} type macvlan mode bridge"
+                ))?;
+            }
+            Nic::Tap => {
+                relay = Some(Relay::between((node, name), (&self.switch, &port))?);
+                self.switch.ip(&format!("link set {port} up master br0"))?;
+            }
+        }
+        let switch = self.switch.open()?.netlink()?;
+        let index = |name| anyhow::Ok(switch.link_by_name(name)?.context("no such port")?.index);
+        let (index, bridge) = (index(&port)?, index("br0")?);
+        Ok(Cable { name: name.to_owned(), port, index, bridge, switch, relay })
+    }
+}
+
+impl Cable {
+    /// The link loses carrier.
+    pub fn cut(&self) -> Result<()> {
+        self.set_carrier(false)
+    }
+
+    pub fn mend(&self) -> Result<()> {
+        self.set_carrier(true)
+    }
+
+    fn set_carrier(&self, on: bool) -> Result<()> {
+        if let Some(relay) = &self.relay {
+            return relay.set_carrier(on);
+        }
+        let change = link::change(self.index);
+        let change = if on { change.up() } else { change.down() };
+        Ok(self.switch.set_link("change a cable", change.build())?)
+    }
+
+    /// The link keeps its carrier, and leads nowhere.
+    pub fn silence(&self) -> Result<()> {
+        Ok(self
+            .switch
+            .set_link("silence a port", link::change(self.index).nocontroller().build())?)
+    }
+
+    pub fn unsilence(&self) -> Result<()> {
+        let change = link::change(self.index).controller(self.bridge.0);
+        Ok(self.switch.set_link("restore a port", change.build())?)
+    }
+}
+
+impl Conflist {
+    /// An active-backup bond over the cables' links, with IPv4 and IPv6.
+    pub fn bonded(cables: &[Cable]) -> Self {
+        let links: Vec<_> = cables.iter().map(|cable| json!({"name": cable.name})).collect();
+        Self::on_lan(json!({"mode": "active-backup", "miimon": "100", "links": links}))
+    }
+
+    /// The same on a shared uplink. VLAN 0 is untagged.
+    pub fn on_uplink(name: &str, vlan: u16) -> Self {
+        Self::on_lan(json!({"uplink": name, "vlan": vlan}))
+    }
+
+    fn on_lan(keys: Value) -> Self {
+        Self::new([conflist::with(conflist::weir(), keys)]).dual_stack()
+    }
+}
+
+/// A node config with one uplink, `lan`. `keys` go in it too.
+pub fn uplink_config(cables: &[Cable], keys: Value) -> String {
+    let links: Vec<_> = cables.iter().map(|cable| &cable.name).collect();
+    json!({"uplinks": {"lan": conflist::with(json!({"links": links}), keys)}}).to_string()
+}
+
+impl Node {
+    /// The bond or uplink that the pod's interface is on.
+    pub fn bond(&self, pod: &Pod) -> Result<BondStatus> {
+        let has_pod = |bond: &BondStatus| {
+            (bond.attachments.iter())
+                .any(|user| user.pod == pod.name && user.interface.as_str() == pod.interface)
+        };
+        (self.ask::<BondListing>(Request::Bonds)?.bonds.into_iter().find(has_pod))
+            .with_context(|| format!("{} has no bond", pod.full_name()))
+    }
+
+    pub fn wait_until_active(&self, pod: &Pod, cable: &Cable) -> Result<BondStatus> {
+        eventually(&format!("{} is active", cable.name), || {
+            let bond = self.bond(pod)?;
+            ensure!(bond.active.as_ref() == Some(&cable.name), "{bond:?}");
+            Ok(bond)
+        })
+    }
+
+    pub fn wait_for_link(&self, pod: &Pod, cable: &Cable, state: LinkState) -> Result<BondStatus> {
+        eventually(&format!("{} is {state}", cable.name), || {
+            let bond = self.bond(pod)?;
+            ensure!(
+                bond.links.iter().any(|it| it.name == cable.name && it.state == state),
+                "{bond:?}"
+            );
+            Ok(bond)
+        })
+    }
+}
