@@ -36,7 +36,7 @@ impl Kernel {
     /// of any that are running. If it fails, those keep running.
     pub fn load(dir: BpfDir, object: Option<&Path>) -> Result<(Self, Feeds)> {
         let features = Features::probe()?;
-        let mut ebpf = load::load(&dir, object)?;
+        let mut ebpf = load::load(&dir, object, features.attach)?;
         let feeds = Feeds::take(&mut ebpf)?;
         let (maps, bonds) = (Maps::open(&dir)?, bond::BondMaps::open(&dir)?);
         let tracer = Some(Tracer::new(ebpf, dir.clone()));

@@ -1,7 +1,7 @@
 //! The TC programs that shape and count. An attachment's stub calls each
 //! with its slot; see `weir_dataplane::maps::Hook` for where they run.
 
-use aya_ebpf::{macros::classifier, programs::TcContext};
+use aya_ebpf::{Global, macros::classifier, programs::TcContext};
 use aya_log_ebpf::debug;
 use weir_dataplane::{
     maps::{Attachment, DropReason, Flags, Slot, Subnet, Way, class},
@@ -26,6 +26,10 @@ const FLOW_BITS: u32 = 0x3ff;
 const FOR_IFB: u32 = 0x5746;
 /// Before 6.7, `fq` sends this priority without looking at the timestamp.
 const TC_PRIO_CONTROL: u32 = 7;
+
+/// See `weir_dataplane::maps::IFB_BY_ACTION`.
+#[unsafe(no_mangle)]
+static IFB_BY_ACTION: Global<u32> = Global::new(0);
 
 #[classifier]
 pub fn weir_pod_out(ctx: TcContext) -> i32 {
@@ -92,11 +96,14 @@ pub fn weir_pod_in(ctx: TcContext) -> i32 {
 #[classifier]
 pub fn weir_pod_queue(ctx: TcContext) -> i32 {
     let skb = Skb::new(&ctx);
-    match maps::attachment(skb.take_slot()) {
-        Some(attachment) if skb.take_mark(FOR_IFB) && attachment.ifb != 0 => {
-            skb::redirect(attachment.ifb)
-        }
-        _ => NEXT,
+    let ifb = maps::attachment(skb.take_slot()).map_or(0, |attachment| attachment.ifb);
+    let is_for_ifb = skb.take_mark(FOR_IFB) && ifb != 0;
+    if IFB_BY_ACTION.load() != 0 {
+        is_for_ifb.into()
+    } else if is_for_ifb {
+        skb::redirect(ifb)
+    } else {
+        NEXT
     }
 }
 

@@ -14,7 +14,7 @@ use weir_net::{
     link::IfIndex,
     netlink::Netlink,
     netns::Netns,
-    tc::filter::{Filter, Side},
+    tc::filter::{Action, Filter, Side},
 };
 
 use super::{Kernel, stub, sys};
@@ -60,8 +60,11 @@ impl HookPoint<'_> {
         index == if self.position == Position::First { 0 } else { of - 1 }
     }
 
-    fn filter_name(&self) -> String {
-        format!("{}:{}", self.hook.program(), self.slot.0)
+    fn filter_name(&self, action: Action) -> String {
+        match action {
+            Action::Direct => format!("{}:{}", self.hook.program(), self.slot.0),
+            Action::Redirect(target) => format!("{}:{}:{target}", self.hook.program(), self.slot.0),
+        }
     }
 
     /// Also true for a filter that an earlier attachment of the link left.
@@ -75,9 +78,14 @@ impl Kernel {
     /// Attaches the stub, or moves it if another program has taken its place.
     /// The new one is attached before the old one goes, so no packet misses it.
     pub fn attach(&self, point: &HookPoint<'_>) -> Result<Attached> {
+        self.attach_with(point, Action::Direct)
+    }
+
+    /// The same, with the action that a filter needs where there is no tcx.
+    pub fn attach_with(&self, point: &HookPoint<'_>, action: Action) -> Result<Attached> {
         let attached = match self.features.attach {
             AttachMethod::Tcx => self.attach_link(point),
-            AttachMethod::Clsact => self.attach_filter(point),
+            AttachMethod::Clsact => self.attach_filter(point, action),
         };
         attached.with_context(|| format!("cannot attach {}", point.hook.program()))
     }
@@ -126,14 +134,14 @@ impl Kernel {
         Ok(Attached::Newly)
     }
 
-    fn attach_filter(&self, point: &HookPoint<'_>) -> Result<Attached> {
+    fn attach_filter(&self, point: &HookPoint<'_>, action: Action) -> Result<Attached> {
         let HookPoint { netlink, link, side, .. } = *point;
         ensure!(
             netlink.ensure_clsact(link, side)?,
             "another program's ingress qdisc leaves no room for clsact"
         );
         let filters = netlink.filters(link, side)?;
-        let name = Some(point.filter_name());
+        let name = Some(point.filter_name(action));
         let placed = (filters.iter().enumerate())
             .find(|(index, filter)| {
                 filter.name == name && point.is_in_position(*index, filters.len())
@@ -152,7 +160,7 @@ impl Kernel {
                 .find(|handle| filters.iter().all(|filter| filter.handle != *handle));
             let filter =
                 Filter { priority, handle: handle.context("no filter handle is free")?, name };
-            match netlink.add_filter(link, side, &filter, self.stub(point)?.as_fd()) {
+            match netlink.add_filter(link, side, &filter, self.stub(point)?.as_fd(), action) {
                 Err(error) if error.is(Errno::EINVAL) => return Ok(Attached::Blocked),
                 other => other?,
             }

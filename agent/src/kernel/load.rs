@@ -14,7 +14,7 @@ use nix::{
     sys::statfs::{BPF_FS_MAGIC, statfs},
 };
 use tracing::{Level, warn};
-use weir_api::{paths::BpfDir, store};
+use weir_api::{paths::BpfDir, status::AttachMethod, store};
 use weir_dataplane::{
     bond,
     maps::{self, Hook, LAYOUT_VERSION},
@@ -45,7 +45,7 @@ pub fn prepare_bpf_dir(dir: &BpfDir) -> Result<()> {
     })
 }
 
-pub fn load(dir: &BpfDir, object: Option<&Path>) -> Result<Ebpf> {
+pub fn load(dir: &BpfDir, object: Option<&Path>, attach: AttachMethod) -> Result<Ebpf> {
     let object = match object {
         Some(path) => {
             Cow::Owned(fs::read(path).with_context(|| format!("cannot read {}", path.display()))?)
@@ -60,9 +60,11 @@ pub fn load(dir: &BpfDir, object: Option<&Path>) -> Result<Ebpf> {
     // The level is a constant to the verifier, which removes what it turns off.
     let is_logging = tracing::enabled!(target: "weir_ebpf", Level::DEBUG);
     let level = if is_logging { aya_log::Level::Debug as u8 } else { 0 };
+    let ifb_by_action = u32::from(attach == AttachMethod::Clsact);
     let mut ebpf = EbpfLoader::new()
         .default_map_pin_directory(dir.maps())
         .override_global(aya_log::LEVEL, &level, true)
+        .override_global(maps::IFB_BY_ACTION, &ifb_by_action, true)
         .load(&object)
         .context("cannot create the maps")?;
     sys::release_free_memory();

@@ -12,7 +12,7 @@ use weir_net::{
     link::IfIndex,
     netlink::Netlink,
     tc::{
-        filter::{Filter, Side},
+        filter::{Action, Filter, Side},
         pacer::PacerSpec,
     },
 };
@@ -50,7 +50,9 @@ fn attach_method(netlink: &Netlink) -> Result<AttachMethod> {
     }
     let filter = Filter { priority: 1, handle: 1, name: None };
     (netlink.ensure_clsact(LOOPBACK, Side::Egress))
-        .and_then(|_| netlink.add_filter(LOOPBACK, Side::Egress, &filter, program.as_fd()))
+        .and_then(|_| {
+            netlink.add_filter(LOOPBACK, Side::Egress, &filter, program.as_fd(), Action::Direct)
+        })
         .context("the kernel has neither tcx nor the modules sch_ingress and cls_bpf")?;
     Ok(AttachMethod::Clsact)
 }

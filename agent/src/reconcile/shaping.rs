@@ -16,7 +16,7 @@ use weir_dataplane::{
     shaper::{Pacer, Shape},
     time::Instant,
 };
-use weir_net::tc::filter::Side;
+use weir_net::tc::filter::{Action, Side};
 
 use super::{
     queue::{self, ForeignQdisc},
@@ -121,8 +121,8 @@ impl<'a> Work<'a> {
     }
 
     /// Says whether the hook runs.
-    fn try_attach(&mut self, hook: Hook, end: End<'a>) -> Result<bool> {
-        let attached = self.kernel.attach(&self.point(hook, end))?;
+    fn try_attach(&mut self, hook: Hook, end: End<'a>, action: Action) -> Result<bool> {
+        let attached = self.kernel.attach_with(&self.point(hook, end), action)?;
         if attached == Attached::Newly {
             self.outcome.made.push(Part::Hook);
         }
@@ -130,7 +130,11 @@ impl<'a> Work<'a> {
     }
 
     fn attach(&mut self, hook: Hook, end: End<'a>) -> Result<()> {
-        if !self.try_attach(hook, end)? {
+        self.attach_with(hook, end, Action::Direct)
+    }
+
+    fn attach_with(&mut self, hook: Hook, end: End<'a>, action: Action) -> Result<()> {
+        if !self.try_attach(hook, end, action)? {
             bail!("{} has another program's filter where Weir's must go", end.link.name);
         }
         Ok(())
@@ -146,7 +150,7 @@ impl<'a> Work<'a> {
     /// Egress is counted at the host end if possible, out of the pod's reach.
     fn count(&mut self) -> Result<()> {
         let has_host_in = match self.site.host_end() {
-            Some(end) => self.try_attach(Hook::HostIn, end)?,
+            Some(end) => self.try_attach(Hook::HostIn, end, Action::Direct)?,
             None => false,
         };
         self.new.flags = self.new.flags.with(Flags::HOST_IN, has_host_in);
@@ -239,7 +243,7 @@ impl<'a> Work<'a> {
         };
         self.pace(End { link: &ifb, ..pod }, Way::Ingress, shape)?;
         pod.netlink.raise_ifb(&ifb)?;
-        self.attach(Hook::PodQueue, pod)?;
+        self.attach_with(Hook::PodQueue, pod, Action::Redirect(ifb.index))?;
         self.new.ifb = ifb.index.0;
         Ok(())
     }

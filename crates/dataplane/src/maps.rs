@@ -35,6 +35,11 @@ pub const UNSHAPED: &str = "UNSHAPED";
 /// Ring buffer of [`Slot`]s whose ingress needs a queue in the pod.
 pub const WAKEUPS: &str = "WAKEUPS";
 
+/// Not a map, but a `u32` constant that is set at load. If it is not 0,
+/// [`Hook::PodQueue`] only says whether a packet is for the ifb, and the filter's
+/// `mirred` action sends it: on 6.1 an ifb drops what BPF redirects to it.
+pub const IFB_BY_ACTION: &str = "IFB_BY_ACTION";
+
 /// An attachment's number in the maps. Ifindexes would repeat across pods.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
 #[repr(transparent)]

@@ -37,8 +37,8 @@ pub struct Shape {
     pub credit: Span,
     /// The longest backlog that a flow with packets queued may add to.
     pub horizon: Span,
-    /// The backlog allowed where there is no queue. It absorbs one whole GSO
-    /// packet, and a pacer's timer that fires late.
+    /// The backlog allowed where there is no queue. On egress it absorbs a GSO
+    /// packet that is cut up behind the pacer, and a timer that fires late.
     pub(super) tolerance: Span,
     /// The sparse lane's budget, and one flow's.
     pub(super) sparse_credit: Span,
@@ -79,7 +79,10 @@ impl Shape {
                 .map_or(DEFAULT_BURST, |bits| Span::of_bits(bits, bits_per_second))
                 .clamp(MIN_BURST, MAX_BURST),
             horizon,
-            tolerance: time(64 << 10) + millis(20),
+            tolerance: match way {
+                Way::Ingress => horizon.halved(1),
+                Way::Egress => time(64 << 10) + millis(20),
+            },
             sparse_credit,
             // Every CPU can add one largest packet past the horizon.
             stale: horizon.times(4) + sparse_credit + time(16 << 20),

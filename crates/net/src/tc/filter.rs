@@ -18,6 +18,7 @@ use crate::{
 /// What the name of each of Weir's filters starts with.
 pub const NAME_PREFIX: &str = "weir_";
 
+const TCA_BPF_ACT: u16 = 1;
 const TCA_BPF_FD: u16 = 6;
 const TCA_BPF_NAME: u16 = 7;
 const TCA_BPF_FLAGS: u16 = 8;
@@ -37,6 +38,28 @@ impl Side {
             Self::Egress => 0xffff_fff3,
         }
     }
+}
+
+/// What a filter does with its program's result.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Action {
+    /// The result is the verdict.
+    Direct,
+    /// Unless the result is 0, the packet goes out of this link.
+    Redirect(IfIndex),
+}
+
+/// An action list with one `mirred` redirect.
+fn mirred(target: IfIndex) -> Vec<u8> {
+    const TCA_ACT_KIND: u16 = 1;
+    const TCA_ACT_OPTIONS: u16 = 2;
+    const TCA_MIRRED_PARMS: u16 = 2;
+    const TC_ACT_STOLEN: u32 = 4;
+    const TCA_EGRESS_REDIR: u32 = 1;
+    // `struct tc_mirred`: index, capab, action, refcnt, bindcnt, eaction, ifindex.
+    let parameters = [0, 0, TC_ACT_STOLEN, 0, 0, TCA_EGRESS_REDIR, target.0].map(u32::to_ne_bytes);
+    let options = nested(&[(TCA_MIRRED_PARMS, parameters.as_flattened())]);
+    nested(&[(1, &nested(&[(TCA_ACT_KIND, b"mirred\0"), (TCA_ACT_OPTIONS, &options)]))])
 }
 
 /// A filter of any kind.
@@ -115,7 +138,7 @@ impl Netlink {
             .collect())
     }
 
-    /// Adds a direct-action filter, ahead of others of its priority. Fails with
+    /// Adds a filter, ahead of others of its priority. Fails with
     /// `EINVAL` if filters of another kind or protocol have the priority.
     pub fn add_filter(
         &self,
@@ -123,12 +146,17 @@ impl Netlink {
         side: Side,
         filter: &Filter,
         program: BorrowedFd<'_>,
+        action: Action,
     ) -> Result<()> {
         let name = format!("{}\0", filter.name.as_deref().unwrap_or_default());
+        let (action_kind, action) = match action {
+            Action::Direct => (TCA_BPF_FLAGS, TCA_BPF_FLAG_ACT_DIRECT.to_ne_bytes().to_vec()),
+            Action::Redirect(target) => (TCA_BPF_ACT, mirred(target)),
+        };
         let options = nested(&[
             (TCA_BPF_FD, &program.as_raw_fd().to_ne_bytes()),
             (TCA_BPF_NAME, name.as_bytes()),
-            (TCA_BPF_FLAGS, &TCA_BPF_FLAG_ACT_DIRECT.to_ne_bytes()),
+            (action_kind, &action),
         ]);
         let message = bpf_message(link, side, filter.priority, filter.handle, options);
         let flags = NLM_F_CREATE | NLM_F_EXCL;
