@@ -35,7 +35,7 @@ fn secondary(name: &str) -> Result<Pod> {
 }
 
 fn members_are_prepared_and_given_back() -> Result<()> {
-    let (node, _switch) = node_with_members()?;
+    let (node, switch) = node_with_members()?;
     let mut pod = secondary("web")?;
     for (policy, in_pod) in [(0, false), (2, false), (1, true)] {
         if in_pod {
@@ -53,6 +53,8 @@ fn members_are_prepared_and_given_back() -> Result<()> {
         let interface = json!({"name": "net3", "mac": "02:00:00:00:00:10", "sandbox": pod.path()});
         ensure!(result["interfaces"] == json!([interface]), "{result}");
         ensure!(result["ips"][1]["interface"] == 0 && result["dns"]["nameservers"].is_array());
+        pod.to(&switch).reach()?;
+        switch.to_v6(&pod).reach()?;
 
         let standby = link(&pod, "nic1")?;
         let mac = if policy == 0 { "02:00:00:00:00:10" } else { "02:00:00:00:00:11" };
@@ -186,7 +188,7 @@ fn other_modes_use_the_kernels_driver() -> Result<()> {
 
 fn uplinks_hold_to_their_allow_lists() -> Result<()> {
     let node = Node::new()?;
-    let _switch = switch(&node)?;
+    let switch = switch(&node)?;
     node.write_config(NODE_CONFIG)?;
     node.start_agent()?;
     let (mut pod, mut stranger) = (secondary("web")?, secondary("x")?.in_namespace("guests"));
@@ -205,6 +207,7 @@ fn uplinks_hold_to_their_allow_lists() -> Result<()> {
     let result = node.add(&uplink(), &mut pod)?;
     ensure!(result["interfaces"].as_array().map(Vec::len) == Some(1), "{result}");
     ensure!(link(&pod, "net3")?["mtu"] == 2000);
+    pod.to(&switch).reach()?;
     node.check(&uplink(), &pod)?;
     let port = link(&node, weir_net::veth::outer_name(id_of(&pod)?).as_str())?;
     ensure!(

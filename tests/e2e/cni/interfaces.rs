@@ -32,7 +32,7 @@ fn asking(pod: Pod, interfaces: Value) -> Pod {
 }
 
 fn extra_interfaces_are_named_addressed_and_routed() -> Result<()> {
-    let (node, _switch) = node_with_networks()?;
+    let (node, switch) = node_with_networks()?;
     let default = json!({"0.0.0.0/0": "198.18.8.1", "::/0": "fd00:8::1"});
     let interfaces = json!([
         {"network": "storage", "ips": ["198.18.8.11", "fd00:8::11"], "policyRoutes": default},
@@ -59,6 +59,9 @@ fn extra_interfaces_are_named_addressed_and_routed() -> Result<()> {
     ] {
         let found = pod.ip(&format!("route get {query}"))?;
         ensure!(found.contains(way), "{query}: {found}");
+    }
+    for address in ["198.18.8.11", "198.18.8.12", "fd00:8::12"] {
+        switch.to_address(&pod, address.parse()?).reach()?;
     }
     for (interface, network, limit) in
         [("stor1", "storage", None), ("stor2", "storage", Some("5M"))]
