@@ -1,6 +1,8 @@
 //! `cargo xtask bench`: Weir beside its peers, in one run on one machine.
 
+mod cost;
 mod kubernetes;
+mod plot;
 mod report;
 mod shaping;
 mod table;
@@ -38,6 +40,9 @@ enum Benchmark {
     /// Throughput by the second, latency under load, and UDP floods
     #[command(after_help = XTASK_OPTIONS)]
     Shaping(shaping::Args),
+    /// The time added to a packet and to ADD, and each program's size and run time
+    #[command(after_help = XTASK_OPTIONS)]
+    Cost(cost::Args),
     /// How soon an annotation takes effect, and the agent's memory. On the host only.
     Kubernetes(kubernetes::Args),
 }
@@ -46,6 +51,7 @@ fn main() -> Result<ExitCode> {
     let args = Args::parse();
     sandbox::enter()?;
     let report = match &args.benchmark {
+        Benchmark::Cost(args) => cost::run(args),
         Benchmark::Kubernetes(args) => kubernetes::run(args),
         Benchmark::Shaping(args) => shaping::run(args),
     };

@@ -5,14 +5,26 @@ use std::{fs, path::Path, process::ExitCode, thread};
 use anyhow::Result;
 use serde::Serialize;
 use serde_json::{Value, json};
-use weir_tests::harness::{is_emulated, stage};
+use weir_tests::{
+    harness::{is_emulated, stage},
+    stats,
+};
 
-use crate::table::{Table, figure};
+use crate::{
+    plot,
+    table::{Table, figure, spread},
+};
 
 const FORMAT_VERSION: u32 = 1;
 
-const TARGETS: Table =
-    Table(&[("target", -44), ("case", -28), ("measured", 8), ("bound", -9), ("verdict", -7)]);
+const TARGETS: Table = Table(&[
+    ("target", -44),
+    ("case", -28),
+    ("measured", 8),
+    ("min-max", 13),
+    ("bound", -9),
+    ("verdict", -7),
+]);
 
 pub struct Report {
     pub name: &'static str,
@@ -33,6 +45,9 @@ pub struct Target {
     what: &'static str,
     case: String,
     measured: f64,
+    /// What each repeat gave.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    repeats: Vec<f64>,
     bound: Bound,
     met: bool,
 }
@@ -44,7 +59,21 @@ impl Target {
             Bound::AtMost(most) => measured <= most,
             Bound::AtLeast(least) => measured >= least,
         };
-        Self { what, case: case.to_owned(), measured, bound, met }
+        Self { what, case: case.to_owned(), measured, repeats: Vec::new(), bound, met }
+    }
+
+    /// Judged by the median repeat.
+    pub fn median(what: &'static str, case: &str, repeats: &[f64], bound: Bound) -> Self {
+        Self { repeats: repeats.to_vec(), ..Self::new(what, case, stats::median(repeats), bound) }
+    }
+
+    /// Judged by the worst repeat.
+    pub fn worst(what: &'static str, case: &str, repeats: &[f64], bound: Bound) -> Self {
+        let worst = match bound {
+            Bound::AtMost(_) => stats::max(repeats),
+            Bound::AtLeast(_) => stats::min(repeats),
+        };
+        Self { repeats: repeats.to_vec(), ..Self::new(what, case, worst, bound) }
     }
 
     fn print(&self) {
@@ -54,12 +83,19 @@ impl Target {
         };
         let verdict = if self.met { "met" } else { "MISSED" };
         let (what, case) = (self.what.to_owned(), self.case.clone());
-        TARGETS.row([what, case, figure(self.measured), bound, verdict.to_owned()]);
+        TARGETS.row([
+            what,
+            case,
+            figure(self.measured),
+            spread(&self.repeats),
+            bound,
+            verdict.to_owned(),
+        ]);
     }
 }
 
 impl Report {
-    /// Prints the targets, and writes everything as JSON into `dir`.
+    /// Prints the targets, and writes everything as JSON and plots into `dir`.
     pub fn publish(mut self, dir: &Path) -> Result<ExitCode> {
         self.targets.sort_by_key(|target| target.what);
         TARGETS.header();
@@ -77,6 +113,9 @@ impl Report {
         });
         fs::create_dir_all(dir)?;
         fs::write(&path, format!("{json:#}\n"))?;
+        for (name, svg) in plot::all(&self.results) {
+            fs::write(dir.join(format!("{name}-{}.svg", stage())), svg)?;
+        }
         let met = self.targets.len() - missed;
         println!("\n{met} met, {missed} missed; the figures are in {}", path.display());
         Ok(if missed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })

@@ -1,5 +1,7 @@
 //! Tables that are printed a row at a time, as results come.
 
+use weir_tests::stats;
+
 /// Each column's title and width. A negative width aligns to the left.
 pub struct Table(pub &'static [(&'static str, isize)]);
 
@@ -23,8 +25,18 @@ pub fn figure(value: f64) -> String {
     match value {
         f64::INFINITY => "lost".to_owned(),
         _ if value.is_nan() => "-".to_owned(),
+        _ if value < 0.0 => format!("-{}", figure(-value)),
+        0.0 => "0".to_owned(),
         100.0.. => format!("{value:.0}"),
         10.0.. => format!("{value:.1}"),
         _ => format!("{value:.3}"),
+    }
+}
+
+/// The least and the most of repeated measurements.
+pub fn spread(values: &[f64]) -> String {
+    match values {
+        [] | [_] => String::new(),
+        _ => format!("{}-{}", figure(stats::min(values)), figure(stats::max(values))),
     }
 }

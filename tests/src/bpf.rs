@@ -2,6 +2,8 @@
 
 #![expect(unsafe_code, reason = "aya cannot load a program without an object file")]
 
+pub mod edt;
+
 use std::{
     ffi::CString,
     os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd},
@@ -19,6 +21,7 @@ use crate::ns::Ns;
 /// `union bpf_attr`, with each pair of 32-bit fields as one little-endian word.
 type Attr = [u64; 14];
 
+const BPF_PROG_TYPE_SCHED_CLS: u64 = 3;
 const EXIT: u64 = 0x95;
 
 const fn instruction(code: u8, destination: u8, source: u8, offset: i16, immediate: i32) -> u64 {
@@ -92,7 +95,6 @@ impl Foreign {
     /// With `deliver_to`, it hands IPv4 to that veth's peer by
     /// `bpf_redirect_peer`.
     pub fn new(deliver_to: Option<u32>) -> Result<Self> {
-        const BPF_PROG_TYPE_SCHED_CLS: u64 = 3;
         const REDIRECT_PEER: i32 = 155;
         const PROTOCOL_OFFSET: i16 = 16;
         let count = Array::<MapData, u64>::create(1, 0)?;

@@ -20,6 +20,7 @@ pub mod bpf;
 pub mod cluster;
 pub mod cni;
 pub mod conflist;
+pub mod cores;
 pub mod harness;
 pub mod http;
 pub mod inventory;

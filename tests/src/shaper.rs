@@ -1,12 +1,16 @@
 //! Weir and the shapers that it is compared with, set up the same way.
 
-use anyhow::Result;
+use std::fs;
+
+use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use serde_json::json;
 use weir_api::rate::{Direction, Rate};
 
 use crate::{
+    bpf::edt,
     conflist::{self, Conflist},
+    needs::Need,
     node::Node,
     ns::Ns,
     pod::Pod,
@@ -24,9 +28,13 @@ pub enum Shaper {
     Stock,
     /// The bandwidth plugin, with a burst of 10 ms
     Tuned,
+    /// The cake qdisc, where Weir has its queue
+    Cake,
+    /// fq with plain departure times and a 2 s horizon, where Weir has its queue
+    Edt,
 }
 
-/// A pod behind `ptp`, limited in one direction.
+/// A pod behind `ptp`, whose traffic in one direction is measured.
 #[derive(Debug)]
 pub struct LimitedPod {
     pub pod: Pod,
@@ -40,6 +48,17 @@ impl Shaper {
             Self::Weir => "weir",
             Self::Stock => "stock",
             Self::Tuned => "tuned",
+            Self::Cake => "cake",
+            Self::Edt => "edt",
+        }
+    }
+
+    /// What it takes that not every kernel has.
+    pub const fn need(self) -> Option<Need> {
+        match self {
+            Self::Weir | Self::Stock | Self::Tuned => None,
+            Self::Cake => Some(Need::Cake),
+            Self::Edt => Some(Need::Fq),
         }
     }
 
@@ -54,16 +73,58 @@ impl Shaper {
             pod = pod.capability("bandwidth", limit);
         }
         let plugin = match self {
-            Self::Weir => conflist::weir(),
-            Self::Stock | Self::Tuned => conflist::bandwidth(),
+            Self::Weir => Some(conflist::weir()),
+            Self::Stock | Self::Tuned => Some(conflist::bandwidth()),
+            Self::Cake | Self::Edt => None,
         };
-        let list = Conflist::new([conflist::ptp(conflist::ipam()), plugin]);
-        node.add(&list, &mut pod)?;
-        Ok(LimitedPod { pod, list, direction })
+        let limited = LimitedPod::add(node, pod, plugin, direction)?;
+        self.enforce(node, &limited, rate)?;
+        Ok(limited)
+    }
+
+    /// Sets up a shaper that has no plugin, and makes sure of Weir.
+    fn enforce(self, node: &Node, limited: &LimitedPod, rate: Rate) -> Result<()> {
+        let LimitedPod { pod, direction, .. } = limited;
+        let (ns, link): (&Ns, _) = match direction {
+            Direction::Egress => (pod, pod.interface.as_str()),
+            Direction::Ingress => (node, pod.host_end().context("the pod has no host end")?),
+        };
+        match self {
+            Self::Stock | Self::Tuned => {}
+            Self::Weir => {
+                let attachment = node.attachment(pod)?;
+                ensure!(attachment.direction(*direction).enforced, "not enforced: {attachment:?}");
+            }
+            Self::Cake => {
+                let bits = rate.bits_per_second();
+                ns.tc(&format!("qdisc add dev {link} root cake bandwidth {bits}bit"))?;
+            }
+            Self::Edt => {
+                let path = "/sys/fs/bpf/edt";
+                edt::pin_at(path, rate)?;
+                ns.tc(&format!("qdisc add dev {link} root fq horizon 2s buckets 32768"))?;
+                ns.tc(&format!("qdisc add dev {link} clsact"))?;
+                ns.tc(&format!("filter add dev {link} egress bpf direct-action pinned {path}"))?;
+                fs::remove_file(path)?;
+            }
+        }
+        Ok(())
     }
 }
 
 impl LimitedPod {
+    /// Adds `pod` as it is, with `plugin` chained after `ptp`.
+    pub fn add(
+        node: &Node,
+        mut pod: Pod,
+        plugin: Option<serde_json::Value>,
+        direction: Direction,
+    ) -> Result<Self> {
+        let list = Conflist::new([conflist::ptp(conflist::ipam())].into_iter().chain(plugin));
+        node.add(&list, &mut pod)?;
+        Ok(Self { pod, list, direction })
+    }
+
     /// Between the pod and `peer`, in the limited direction.
     pub fn route<'a>(&'a self, peer: &'a Ns) -> Route<'a> {
         match self.direction {

@@ -10,7 +10,7 @@ use anyhow::Result;
 use nix::sys::socket::{setsockopt, sockopt};
 
 use super::{Control, Route, Running, Throughput, join, meter::Meter, ready};
-use crate::wait::millis;
+use crate::{cores, wait::millis};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Flood {
@@ -19,6 +19,9 @@ pub struct Flood {
     size: usize,
     /// Packets in each send.
     batch: usize,
+    /// Sockets that each sender takes in turn.
+    flows: usize,
+    is_on_all_cores: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -32,11 +35,21 @@ pub struct FloodReport {
 impl Flood {
     /// Payload at this rate, in packets of 1,400 bytes.
     pub fn new(bits_per_second: f64, length: Duration) -> Self {
-        Self { bits_per_second, length, size: 1400, batch: 1 }
+        Self { bits_per_second, length, size: 1400, batch: 1, flows: 1, is_on_all_cores: false }
     }
 
     pub fn size(self, size: usize) -> Self {
         Self { size, ..self }
+    }
+
+    /// Spreads the packets evenly over this many source ports.
+    pub fn flows(self, flows: usize) -> Self {
+        Self { flows, ..self }
+    }
+
+    /// Shares the rate among senders, one kept on each CPU.
+    pub fn on_all_cores(self) -> Self {
+        Self { is_on_all_cores: true, ..self }
     }
 
     /// Sends and receives several packets at once (UDP GSO and GRO) where the
@@ -48,38 +61,64 @@ impl Flood {
     }
 
     pub fn start(self, route: Route<'_>) -> Result<Running<FloodReport>> {
-        let (sender, receiver, target) = route.udp()?;
-        // With a small buffer, a queue in the pod would slow the sender down.
-        setsockopt(&sender, sockopt::SndBufForce, &(64 << 20))?;
+        let (_, receiver, target) = route.udp()?;
         if self.batch > 1 {
-            setsockopt(&sender, sockopt::UdpGsoSegment, &self.size.try_into()?)?;
             setsockopt(&receiver, sockopt::UdpGroSegment, &true)?;
         }
+        let places = match self.is_on_all_cores {
+            true => cores::allowed()?.into_iter().map(Some).collect(),
+            false => vec![None],
+        };
+        let each = Self { bits_per_second: self.bits_per_second / places.len() as f64, ..self };
+        let senders = places.into_iter().map(|core| Ok((core, self.sockets(route)?)));
+        let senders = senders.collect::<Result<Vec<_>>>()?;
         Ok(Running::spawn(move |control| {
             thread::scope(|scope| {
-                let sending = scope.spawn(|| Ok(self.send(&sender, target, control)));
+                let mut sending = Vec::new();
+                for (core, sockets) in &senders {
+                    let send = move || Ok(each.send(sockets, target, control));
+                    sending.push(scope.spawn(move || match core {
+                        Some(core) => cores::on(*core, send),
+                        None => send(),
+                    }));
+                }
                 let received = self.receive(&receiver, control);
                 control.stop();
-                Ok(FloodReport { offered: join(sending)?, received: received? })
+                let offered = sending.into_iter().map(join).sum::<Result<f64>>()?;
+                Ok(FloodReport { offered, received: received? })
             })
         }))
+    }
+
+    fn sockets(self, route: Route<'_>) -> Result<Vec<UdpSocket>> {
+        let open = |_| {
+            let (sender, ..) = route.udp()?;
+            // With a small buffer, a queue in the pod would slow the sender down.
+            setsockopt(&sender, sockopt::SndBufForce, &(64 << 20))?;
+            if self.batch > 1 {
+                setsockopt(&sender, sockopt::UdpGsoSegment, &self.size.try_into()?)?;
+            }
+            Ok(sender)
+        };
+        (0..self.flows).map(open).collect()
     }
 
     pub fn run(self, route: Route<'_>) -> Result<FloodReport> {
         self.start(route)?.wait()
     }
 
-    fn send(self, socket: &UdpSocket, target: SocketAddr, control: &Control) -> f64 {
+    fn send(self, sockets: &[UdpSocket], target: SocketAddr, control: &Control) -> f64 {
         let payload = vec![0; self.size * self.batch];
         let bits = payload.len() as f64 * 8.0;
         let (start, mut tried, mut accepted) = (Instant::now(), 0.0, 0.0);
+        let mut turns = sockets.iter().cycle();
         while !control.is_stopped() {
             if tried > start.elapsed().as_secs_f64() * self.bits_per_second {
                 thread::sleep(millis(1));
                 continue;
             }
             tried += bits;
-            if socket.send_to(&payload, target).is_ok() {
+            if turns.next().is_some_and(|socket| socket.send_to(&payload, target).is_ok()) {
                 accepted += bits;
             }
         }
