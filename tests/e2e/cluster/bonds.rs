@@ -1,6 +1,8 @@
 //! Bonded interfaces from `weir/interfaces`, over two links to one switch.
 
-use weir_tests::prelude::*;
+use weir_tests::{cluster::tools_pod, prelude::*};
+
+use super::release::Release;
 
 const TARGET: &str = "198.18.8.1";
 
@@ -26,4 +28,42 @@ pub fn wire_switch(node: &Ns) -> Result<Ns> {
         switch.ip(&format!("link set {link} master br0 up"))?;
     }
     Ok(switch)
+}
+
+pub fn a_deployment_survives_a_cut_link(release: &Release) -> Result<()> {
+    let pod = tools_pod("db", json!({"weir/interfaces": r#"[{"network": "storage"}]"#}));
+    let labels = json!({"app": "db"});
+    let metadata = json!({"labels": labels, "annotations": pod["metadata"]["annotations"]});
+    let template = json!({"metadata": metadata, "spec": pod["spec"]});
+    release.apply(&json!({
+        "apiVersion": "apps/v1",
+        "kind": "Deployment",
+        "metadata": {"name": "db"},
+        "spec": {"selector": {"matchLabels": labels}, "template": template},
+    }))?;
+    release.kubectl("rollout status deployment/db --timeout 120s")?;
+    let name = release.kubectl("get pods -l app=db -o jsonpath={.items[0].metadata.name}")?;
+    let ping = || release.kubectl(&format!("exec {name} -- ping -I stor1 -c 1 -W 2 {TARGET}"));
+    let active = || -> Result<String> {
+        let metrics = release.metrics()?;
+        let links = metrics.matching("weir_bond_link_active", &[]);
+        let link = links.iter().find(|link| link.value == 1.0).context("no link is active")?;
+        Ok(link.labels["link"].clone())
+    };
+    eventually("the pod reaches the switch", ping)?;
+
+    let cut = active()?;
+    release.switch.ip(&format!("link set {cut} down"))?;
+    eventually("the pod reaches the switch again", ping)?;
+    ensure!(active()? != cut, "{cut} is still active");
+    release.wait_for_event("default", &name, &cut)?;
+    release.switch.ip(&format!("link set {cut} up")).map(drop)
+}
+
+pub fn uninstall_waits_for_bonded_pods(release: &Release) -> Result<()> {
+    ensure!(release.helm("uninstall weir").is_err(), "the release went while a bond was in use");
+    let reason = release.kubectl("logs -n kube-system job/weir-check")?;
+    ensure!(reason.contains("node1") && reason.contains("default/db-"), "{reason}");
+    release.kubectl(&format!("exec deployment/db -- ping -I stor1 -c 1 -W 10 {TARGET}"))?;
+    release.kubectl("delete deployment db --cascade=foreground").map(drop)
 }

@@ -30,18 +30,16 @@ pub fn rate(release: &Release, sender: &str, receiver: &str) -> Result<f64> {
     })
 }
 
-/// A busy machine can only slow a transfer, so a low rate is measured again and
-/// a high one fails at once.
+/// A busy machine distorts so short a measurement, which is then repeated. A rate
+/// far too high fails at once: repeating would use up a burst that is too large.
 pub fn ensure_held(release: &Release, sender: &str, receiver: &str, limit: f64) -> Result<()> {
-    let rate = eventually("the transfer comes near its limit", || {
+    let (near, too_high) = (0.7 * limit..1.05 * limit, 2.0 * limit);
+    let rate = eventually(&format!("{sender} sends {near:?} bit/s"), || {
         let rate = rate(release, sender, receiver)?;
-        ensure!(rate > 0.7 * limit, "{rate:.0} bit/s");
+        ensure!(near.contains(&rate) || rate > too_high, "{rate:.0} bit/s");
         Ok(rate)
     })?;
-    ensure!(
-        rate < 1.1 * limit,
-        "{sender} sent {rate:.0} bit/s to {receiver}; the limit is {limit}"
-    );
+    ensure!(rate <= too_high, "{sender} sent {rate:.0} bit/s to {receiver}; the limit is {limit}");
     Ok(())
 }
 
@@ -55,14 +53,17 @@ impl Transfer {
     pub fn start(release: &Release, sender: &str, receiver: &str) -> Result<Self> {
         let pull = pull(release, sender, receiver)?;
         let args = format!("{pull} --time 90 --format k --forceflush --pidfile /tmp/client.pid");
-        let mut kubectl = release
-            .command("kubectl")
-            .args(args.split(' '))
-            .stdout(Stdio::piped())
-            .stderr(Stdio::null())
-            .spawn()?;
-        let lines = BufReader::new(kubectl.stdout.take().context("no output")?).lines();
-        Ok(Self { kubectl, lines })
+        // A new pod is ready before its server listens.
+        eventually("iperf3 connects", || {
+            let mut command = release.command("kubectl");
+            command.args(args.split(' ')).stdout(Stdio::piped()).stderr(Stdio::null());
+            let mut kubectl = command.spawn()?;
+            let mut lines = BufReader::new(kubectl.stdout.take().context("no output")?).lines();
+            if !lines.any(|line| line.is_ok_and(|line| line.contains("connected to"))) {
+                bail!("iperf3 ended with {}", kubectl.wait()?);
+            }
+            Ok(Self { kubectl, lines })
+        })
     }
 
     pub fn next_second(&mut self) -> Result<f64> {

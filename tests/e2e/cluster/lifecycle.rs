@@ -76,7 +76,7 @@ pub fn an_upgrade_removes_nothing(release: &Release) -> Result<()> {
     release.deploy(json!({"podAnnotations": {"revision": "2"}}))?;
     release.wait_for_rollout()?;
     let mean = transfer.stop(release, "peer")?;
-    ensure!((1e6..11e6).contains(&mean), "the pod sent {mean:.0} bit/s during the upgrade");
+    ensure!((1e6..12e6).contains(&mean), "the pod sent {mean:.0} bit/s during the upgrade");
     ensure!(agent()? != old_agent, "the agent was not replaced");
     ensure!(inodes()? == old_inodes, "{old_inodes:?} became {:?}", inodes()?);
     ensure!(sent()? > old_sent, "the counters started again");

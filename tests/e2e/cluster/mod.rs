@@ -6,6 +6,7 @@ mod bonds;
 mod iperf;
 mod lifecycle;
 mod limits;
+mod monitoring;
 mod operator;
 mod policy;
 mod presets;
@@ -36,11 +37,14 @@ fn from_install_to_uninstall() -> Result<()> {
         limits::running_pods_are_adopted,
         limits::annotations_apply_in_mid_run,
         limits::a_tenant_cannot_pass_its_cap,
+        bonds::a_deployment_survives_a_cut_link,
+        monitoring::every_query_runs_and_series_end_with_their_pod,
         policy::bad_rates_are_rejected,
         operator::doctor_works_in_the_agents_pod,
         lifecycle::an_upgrade_removes_nothing,
         lifecycle::pods_start_while_the_agent_crashes,
         operator::bypass_works_from_a_pod_of_its_own,
+        bonds::uninstall_waits_for_bonded_pods,
         lifecycle::uninstall_leaves_old_pods_talking,
     ] {
         let start = Instant::now();

@@ -22,7 +22,7 @@ pub struct Release {
     /// The cluster's only node.
     pub node: Ns,
     /// The far end of the node's uplink.
-    _switch: Ns,
+    pub switch: Ns,
 }
 
 impl Release {
@@ -33,7 +33,7 @@ impl Release {
         let limited = json!({EGRESS: "10M", INGRESS: "20M"});
         cluster.run_pods(&[tools_pod("peer", json!({})), tools_pod("old", limited)])?;
         let node = Ns::current("node")?;
-        Ok(Self { cluster, _switch: super::bonds::wire_switch(&node)?, node })
+        Ok(Self { cluster, switch: super::bonds::wire_switch(&node)?, node })
     }
 
     pub fn into_cluster(self) -> Cluster {

@@ -62,23 +62,24 @@ groups:
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.pod }} has been at its {{ $labels.direction }} limit for an hour."
           description: Raise the limit if the pod needs more.
+      # Every pod on an uplink shows its links, so these alert once for each node and network.
       - alert: WeirBondLinkDown
-        expr: weir_bond_link_up == 0
+        expr: count by (instance, node, network, link) (weir_bond_link_up == 0)
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: The bond link {{ $labels.link }} at {{ $labels.instance }} is down.
+          summary: The link {{ $labels.link }} of {{ $labels.network }} at {{ $labels.instance }} is down.
           description: Its bond has one link less to fall back on. See `weirctl bonds` on the node.
       - alert: WeirBondDown
-        expr: max without (link) (weir_bond_link_up) == 0
+        expr: count by (instance, node, network) (max without (link) (weir_bond_link_up) == 0)
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: A bond at {{ $labels.instance }} has no working link.
+          summary: A bond of {{ $labels.network }} at {{ $labels.instance }} has no working link.
           description: Its pods have lost that network. See `weirctl bonds` on the node.
       - alert: WeirBondFlapping
-        expr: sum without (reason) (increase(weir_bond_failovers_total[15m])) > 5
+        expr: max by (instance, node, network) (sum without (reason) (increase(weir_bond_failovers_total[15m]))) > 5
         labels: {severity: warning}
         annotations:
-          summary: A bond at {{ $labels.instance }} keeps switching links.
+          summary: A bond of {{ $labels.network }} at {{ $labels.instance }} keeps switching links.
           description: Check the cables and the switch, or set `updelay`.
