@@ -30,7 +30,7 @@ pub struct PodFacts {
     /// The UID that the runtime sends. A static pod's is not its mirror's.
     pub uid: String,
     pub annotations: Annotations,
-    /// Empty until the pod has its sandbox, and again once it has finished.
+    /// Empty while the pod has no sandbox.
     pub addresses: Vec<IpAddr>,
     pub host_network: bool,
     pub is_terminating: bool,

@@ -6,6 +6,7 @@ mod cluster;
 mod cni;
 mod demo;
 mod install;
+mod kubeconfig;
 mod packages;
 mod rig;
 mod shaping;
@@ -21,6 +22,7 @@ fn main() {
     cases.extend(install::cases());
     cases.extend(cni::cases());
     cases.extend(packages::cases());
+    cases.extend(kubeconfig::cases());
     cases.extend(takeover::cases());
     cases.extend(weirctl::cases());
     cases.extend(rig::cases());

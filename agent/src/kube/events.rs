@@ -111,7 +111,11 @@ async fn send(client: &Client, node_name: &str, due: &Due) -> kube::Result<()> {
     let events = Api::<DynamicObject>::namespaced_with(client.clone(), &pod.namespace, &resource);
     match events.create(&PostParams::default(), &event).await {
         Err(kube::Error::Api(status)) if status.is_already_exists() => {
-            let patch = Patch::Merge(json!({"lastTimestamp": now, "count": count}));
+            // A restarted agent counts from 1 again, which must not lower the count.
+            let patch = Patch::Merge(match count {
+                1 => json!({"lastTimestamp": now}),
+                _ => json!({"lastTimestamp": now, "count": count}),
+            });
             events.patch(&name, &PatchParams::default(), &patch).await.map(drop)
         }
         other => other.map(drop),

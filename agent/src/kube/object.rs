@@ -43,6 +43,25 @@ struct Status {
     phase: String,
     #[serde(rename = "podIPs")]
     pod_ips: Vec<PodIp>,
+    conditions: Vec<Condition>,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default)]
+struct Condition {
+    r#type: String,
+    status: String,
+}
+
+impl Status {
+    /// A pod that has finished, or lost its sandbox in a reboot, goes on showing
+    /// an address that another may have by now.
+    fn is_address_stale(&self) -> bool {
+        let has_no_sandbox =
+            |it: &Condition| it.r#type == "PodReadyToStartContainers" && it.status == "False";
+        matches!(self.phase.as_str(), "Succeeded" | "Failed")
+            || self.conditions.iter().any(has_no_sandbox)
+    }
 }
 
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -68,11 +87,9 @@ impl Object {
     }
 
     pub fn into_pod(self) -> PodFacts {
-        // A finished pod goes on showing an address that another may have by now.
-        let is_finished = matches!(self.status.phase.as_str(), "Succeeded" | "Failed");
         let addresses = self.status.pod_ips.iter().filter_map(|address| address.ip.parse().ok());
         PodFacts {
-            addresses: addresses.filter(|_| !is_finished).collect(),
+            addresses: addresses.filter(|_| !self.status.is_address_stale()).collect(),
             host_network: self.spec.host_network,
             is_terminating: self.metadata.deletion_timestamp.is_some(),
             uid: self.metadata.uid.unwrap_or_default(),
@@ -177,18 +194,23 @@ mod tests {
             "weir/padding": "x",
             "weir/mode": "observe",
         });
-        let pod = |phase| {
+        let pod = |phase, sandbox| {
+            let conditions = json!([{"type": "PodReadyToStartContainers", "status": sandbox}]);
             let object = json!({
                 "metadata": {"namespace": "a", "uid": "mirror", "annotations": annotations},
-                "status": {"phase": phase, "podIPs": [{"ip": "10.0.0.1"}, {"ip": "fd00::1"}]},
+                "status": {
+                    "phase": phase, "conditions": conditions,
+                    "podIPs": [{"ip": "10.0.0.1"}, {"ip": "fd00::1"}],
+                },
             });
             serde_json::from_value::<Object>(object).unwrap().into_pod()
         };
-        let running = pod("Running");
+        let running = pod("Running", "True");
         assert_eq!((running.uid.as_str(), running.addresses.len()), ("static", 2));
         let values: Vec<_> = running.annotations.values().collect();
         let [cut, kept] = values[..] else { panic!("{values:?}") };
         assert!(cut.len() < 300 && cut.parse::<Rate>().is_err() && kept == "10M");
-        assert!(pod("Succeeded").addresses.is_empty());
+        assert!(pod("Succeeded", "True").addresses.is_empty());
+        assert!(pod("Running", "False").addresses.is_empty());
     }
 }
