@@ -111,7 +111,7 @@ impl Reconciler {
                 self.tick();
                 next_tick = Instant::now() + TICK;
             }
-            let next_visit = self.entries.iter().map(|(id, entry)| (entry.due, *id)).min();
+            let next_visit = self.next_visit();
             let wake = next_visit.map_or(next_tick, |(due, _)| due.min(next_tick));
             match self.commands.recv_timeout(wake.saturating_duration_since(Instant::now())) {
                 Ok(command) => self.handle(command),
@@ -130,6 +130,14 @@ impl Reconciler {
                 self.view.set_ready();
             }
         }
+    }
+
+    /// Of the visits that are due, a change goes before any audit, however late.
+    fn next_visit(&self) -> Option<(Instant, AttachmentId)> {
+        let now = Instant::now();
+        (self.entries.iter())
+            .min_by_key(|(_, entry)| (entry.due.max(now), entry.is_settled, entry.due))
+            .map(|(id, entry)| (entry.due, *id))
     }
 
     fn handle(&mut self, command: Command) {

@@ -3,6 +3,8 @@
 
 use std::{
     fs,
+    io::{self, Write},
+    net::TcpStream,
     process::Command,
     thread,
     time::{Duration, Instant},
@@ -18,7 +20,7 @@ use weir_tests::{
     agent::Agent,
     cluster::{Cluster, NODE, tools_pod},
     node::Node,
-    process::{CommandExt, binary},
+    process::{CommandExt, Daemon, binary},
     stats,
     wait::{eventually, millis, secs},
 };
@@ -29,6 +31,8 @@ use crate::{
 };
 
 const EGRESS: &str = "kubernetes.io/egress-bandwidth";
+/// Where `kubectl proxy` listens, so that no change pays for starting `kubectl`.
+const PROXY: &str = "127.0.0.1:8001";
 const TABLE: Table = Table(&[("figure", -52), ("value", 8)]);
 
 #[derive(clap::Args)]
@@ -53,11 +57,12 @@ pub fn run(args: &Args) -> Result<Report> {
         (0..args.pods).map(|n| tools_pod(&format!("p{n}"), limits.clone())).collect();
     cluster.run_pods(&pods)?;
 
+    let _proxy = Daemon::spawn("proxy", cluster.command("kubectl").arg("proxy"))?;
     let mut delays = Vec::new();
     for change in 0..args.changes {
         let (pod, rate) =
             (format!("p{}", change % args.pods), (11 + u64::from(change)) * 1_000_000);
-        delays.push(time_change(&cluster, &node, &pod, rate)?.as_secs_f64() * 1e3);
+        delays.push(time_change(&node, &pod, rate)?.as_secs_f64() * 1e3);
         node.metrics()?;
     }
     ensure_all_limited(&node, args.pods)?;
@@ -72,8 +77,8 @@ pub fn run(args: &Args) -> Result<Report> {
     let (worst, peak) = (stats::max(&delays), full.peak.max(restarted.peak));
     TABLE.header();
     for (name, value) in [
-        ("starting kubectl to the new rate, median (ms)", stats::median(&delays)),
-        ("starting kubectl to the new rate, worst (ms)", worst),
+        ("sending the patch to the new rate, median (ms)", stats::median(&delays)),
+        ("sending the patch to the new rate, worst (ms)", worst),
         ("resident with no pod (MiB)", empty.resident),
         ("resident with every pod (MiB)", full.resident),
         ("  of which not backed by the program's file (MiB)", full.anonymous),
@@ -106,8 +111,8 @@ fn ensure_all_limited(node: &Node, pods: u16) -> Result<()> {
     })
 }
 
-/// From starting `kubectl` until the map that the programs read has the rate.
-fn time_change(cluster: &Cluster, node: &Node, pod: &str, rate: u64) -> Result<Duration> {
+/// From sending the patch until the map that the programs read has the rate.
+fn time_change(node: &Node, pod: &str, rate: u64) -> Result<Duration> {
     let listing: Listing = node.ask(Request::List)?;
     let id = listing.attachments.iter().find(|row| row.pod == pod).context("no such pod")?.id;
     let open = |name| anyhow::Ok(Map::from_map_data(MapData::from_pin(node.bpf_dir().map(name))?)?);
@@ -122,16 +127,22 @@ fn time_change(cluster: &Cluster, node: &Node, pod: &str, rate: u64) -> Result<D
     };
 
     ensure!(!has_rate()?, "{pod} has the rate already");
+    let body = json!({"metadata": {"annotations": {EGRESS: rate.to_string()}}}).to_string();
+    let request = format!(
+        "PATCH /api/v1/namespaces/default/pods/{pod} HTTP/1.0\r\nHost: {PROXY}\r\n\
+         Content-Type: application/merge-patch+json\r\nContent-Length: {}\r\n\r\n{body}",
+        body.len()
+    );
+    let mut stream = eventually("the proxy listens", || Ok(TcpStream::connect(PROXY)?))?;
     let started = Instant::now();
-    thread::scope(|scope| {
-        let kubectl = scope
-            .spawn(|| cluster.kubectl(&format!("annotate --overwrite pod {pod} {EGRESS}={rate}")));
-        while !has_rate()? && started.elapsed() < secs(30) {
-            thread::sleep(millis(1));
-        }
-        let delay = started.elapsed();
-        kubectl.join().expect("kubectl's thread does not panic").map(|_| delay)
-    })
+    stream.write_all(request.as_bytes())?;
+    while !has_rate()? && started.elapsed() < secs(30) {
+        thread::sleep(millis(1));
+    }
+    let delay = started.elapsed();
+    let reply = io::read_to_string(stream)?;
+    ensure!(reply.split(' ').nth(1) == Some("200"), "the API server said {reply}");
+    Ok(delay)
 }
 
 /// In MiB.
