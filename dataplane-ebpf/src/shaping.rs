@@ -203,6 +203,7 @@ impl Pass {
         };
         let nanos = skb::monotonic_nanos();
         match self.shape().decide(state, flows, packet, release, Instant::from_nanos(nanos), mark) {
+            Verdict::Free => self.send_now(class::QDISC),
             Verdict::Sparse => self.send_now(class::SPARSE),
             Verdict::Bulk(wait) => {
                 self.skb.set_departure(nanos + wait.nanos());

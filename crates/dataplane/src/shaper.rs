@@ -26,6 +26,10 @@ const FLOW_SHARE: i64 = 8;
 /// flows each looks sparse, and they would crowd out requests and ACKs.
 const SMALL_PACKET: u32 = 512;
 
+/// The longest packet that may skip the pacer. `htb` is not charged for it, and
+/// stays that far ahead of the clock for as long as the link is then busy.
+const FREE_COST: Span = Span::from_millis(1).halved(4);
+
 /// All that the shaper knows of a packet. Its timestamp, priority and mark are
 /// the sender's to forge, and are left out on purpose.
 #[derive(Debug, Clone, Copy)]
@@ -48,6 +52,8 @@ pub enum Release {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Verdict {
+    /// Leave now, and skip the pacer: the limit is far from reached.
+    Free,
     /// Leave now, ahead of the queue.
     Sparse,
     /// Leave in turn, after this long.
@@ -76,6 +82,13 @@ impl Shape {
         let queued = flow.drain(served, self.horizon);
         let usage = flow.use_for(cost.times(FLOW_SHARE), self.sparse_credit.times(2));
 
+        if cost <= FREE_COST
+            && state.clock.is_idle(now, self.credit, self.stale)
+            && self.has_left(flow, state, release, now)
+        {
+            state.clock.charge(now, cost, self.credit, self.stale);
+            return Verdict::Free;
+        }
         if backlog + lag > Span::ZERO
             && usage <= self.sparse_credit
             && self.has_left(flow, state, release, now)

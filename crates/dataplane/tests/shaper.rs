@@ -50,7 +50,7 @@ impl Shaper {
         let verdict =
             self.shape.decide(&self.state, &self.flows, packet, Release::OnTime, self.now, mark);
         match verdict {
-            Verdict::Sparse => self.sent.push((flow, self.now, bytes)),
+            Verdict::Free | Verdict::Sparse => self.sent.push((flow, self.now, bytes)),
             Verdict::Bulk(wait) => self.sent.push((flow, self.now + wait, bytes)),
             Verdict::Drop(_) => {}
         }
@@ -119,6 +119,17 @@ proptest! {
             }
         }
     }
+}
+
+#[test]
+fn only_a_short_packet_on_an_idle_clock_skips_the_pacer() {
+    let mut shaper = Shaper::new(Way::Egress, 1_000_000_000);
+    assert_eq!(shaper.offer(0, FRAME), Verdict::Free);
+    assert_eq!(shaper.offer(0, FRAME), Verdict::Bulk(Span::ZERO));
+    shaper.idle(3 * FRAME);
+    assert_eq!(shaper.offer(0, 65_536), Verdict::Bulk(Span::ZERO));
+    shaper.idle(70_000);
+    assert_eq!(shaper.offer(0, FRAME), Verdict::Free);
 }
 
 #[test]

@@ -25,6 +25,17 @@ impl Clock {
         }
     }
 
+    /// Whether the whole burst is unspent.
+    #[inline(always)]
+    pub fn is_idle(&self, now: Instant, credit: Span, stale: Span) -> bool {
+        Self::is_behind(Instant(self.0.get()), now - credit, credit + stale)
+    }
+
+    #[inline(always)]
+    fn is_behind(clock: Instant, floor: Instant, reach: Span) -> bool {
+        clock == Instant::NEVER || !(clock - floor).is_within(reach)
+    }
+
     /// Moves the clock on by `cost`, and returns how long the packet waits. An
     /// idle clock falls at most `credit` behind, which is the burst.
     ///
@@ -33,8 +44,9 @@ impl Clock {
     #[inline(always)]
     pub fn charge(&self, now: Instant, cost: Span, credit: Span, stale: Span) -> Span {
         let (clock, floor) = (Instant(self.0.get()), now - credit);
-        let idle = clock == Instant::NEVER || !(clock - floor).is_within(credit + stale);
-        if idle && self.0.replace(clock.0, (floor + cost).0) {
+        if Self::is_behind(clock, floor, credit + stale)
+            && self.0.replace(clock.0, (floor + cost).0)
+        {
             return Span::ZERO;
         }
         (Instant(self.0.add(cost.0 as u64)) - now).max(Span::ZERO)
