@@ -113,7 +113,9 @@ impl Vm {
         let (accel, cpu) = if kvm { ("kvm", "host") } else { ("tcg,thread=multi", "max") };
         qemu.args(["-accel", accel, "-cpu", cpu, "-smp", "2", "-m", "2048", "-no-reboot"])
             .args(["-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio"])
-            .args(["-append", "console=ttyS0 loglevel=2 panic=-1 mitigations=off tsc=reliable"])
+            // On a busy host the check of the timer fails, and the kernel panics.
+            .arg("-append")
+            .arg("console=ttyS0 loglevel=2 panic=-1 mitigations=off tsc=reliable no_timer_check")
             .arg("-kernel")
             .arg(self.dir.join("vmlinuz"));
     }
