@@ -1,10 +1,14 @@
 //! The node config's file: read at start, and again whenever it changes.
 
+#[cfg(test)]
+mod tests;
+
 use std::{path::PathBuf, sync::Arc};
 
 use anyhow::{Context, Result, anyhow, bail};
 use tracing::{error, info, warn};
 use weir_api::{
+    any_case::AnyCase,
     node_config::{LastGood, NodeConfig},
     store,
     text::{Printable, without_bom},
@@ -100,9 +104,9 @@ pub fn parse(text: &str) -> Result<NodeConfig> {
     if text.len() > MAX_BYTES {
         bail!("it has {} bytes; the most is {MAX_BYTES}", text.len());
     }
-    let config: Option<NodeConfig> = serde_saphyr::from_str(without_bom(text))
+    let config: Option<AnyCase<NodeConfig>> = serde_saphyr::from_str(without_bom(text))
         .map_err(|error| anyhow!("{}", error.without_snippet()))?;
-    let config = config.unwrap_or_default();
+    let config = config.map(|AnyCase(config)| config).unwrap_or_default();
     config.validate().map_err(|message| anyhow!(message))?;
     Ok(config)
 }

@@ -2,6 +2,7 @@
 //! node config and the agent's protocol.
 
 pub mod annotations;
+pub mod any_case;
 pub mod bond;
 pub mod bond_keys;
 pub mod bond_status;

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 pub use crate::networks::{NetworkConfig, UplinkConfig};
 use crate::{
+    any_case,
     bond::VlanId,
     names::{NetworkName, UplinkName},
     networks,
@@ -25,6 +26,7 @@ pub struct NodeConfig {
     pub mode: Mode,
     /// False where the primary CNI enforces `kubernetes.io/*` itself.
     pub standard_annotations: bool,
+    #[serde(deserialize_with = "any_case::read")]
     pub limits: NodeLimits,
     pub unshaped_subnets: Vec<IpNet>,
     #[serde(deserialize_with = "networks::read_uplinks")]
@@ -112,7 +114,9 @@ impl Versioned for LastGood {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct NodeLimits {
+    #[serde(deserialize_with = "any_case::read")]
     pub default: PerDirection<Option<Rate>>,
+    #[serde(deserialize_with = "any_case::read")]
     pub max: PerDirection<Option<Rate>>,
     /// Namespaces that `default` and `max` leave alone.
     pub exclude_namespaces: Vec<String>,
