@@ -21,6 +21,9 @@ use crate::view::View;
 const HEADER_TIMEOUT: Duration = Duration::from_secs(5);
 const LIFETIME: Duration = Duration::from_secs(30);
 const MAX_HEADER_BYTES: usize = 16 << 10;
+/// A scrape stays in memory until its client has read it. Past this many,
+/// clients share the newest, so that slow ones cannot fill the memory.
+const MAX_UNREAD_SCRAPES: usize = 8;
 
 pub async fn bind(address: SocketAddr) -> Result<TcpListener> {
     TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
@@ -28,12 +31,13 @@ pub async fn bind(address: SocketAddr) -> Result<TcpListener> {
 
 struct Routes {
     view: Arc<View>,
-    /// Scrapes take turns, so that many cannot crowd out the socket's work.
-    scraping: Mutex<()>,
+    /// Scrapes take turns, so that many cannot crowd out the socket's work. Holds
+    /// the newest, and those that are still being sent.
+    scrapes: Mutex<Vec<Bytes>>,
 }
 
 pub async fn serve(listener: TcpListener, view: Arc<View>) {
-    let routes = Arc::new(Routes { view, scraping: Mutex::new(()) });
+    let routes = Arc::new(Routes { view, scrapes: Mutex::default() });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new())
         .header_read_timeout(HEADER_TIMEOUT)
@@ -72,7 +76,7 @@ impl Routes {
                 Ok(text) => (StatusCode::OK, text),
                 Err(error) => {
                     warn!("cannot collect metrics: {error:#}");
-                    (StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}\n"))
+                    (StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}\n").into())
                 }
             },
             _ => (StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz\n".into()),
@@ -86,9 +90,16 @@ impl Routes {
         Ok(response)
     }
 
-    async fn scrape(&self) -> Result<String> {
-        let _turn = self.scraping.lock().await;
+    async fn scrape(&self) -> Result<Bytes> {
+        let mut scrapes = self.scrapes.lock().await;
+        let unread = scrapes.iter().filter(|text| !text.is_unique()).count();
+        if let Some(newest) = scrapes.last().filter(|_| unread >= MAX_UNREAD_SCRAPES) {
+            return Ok(newest.clone());
+        }
+        scrapes.retain(|text| !text.is_unique());
         let view = self.view.clone();
-        tokio::task::spawn_blocking(move || metrics::render(&view)).await?
+        let text = Bytes::from(tokio::task::spawn_blocking(move || metrics::render(&view)).await??);
+        scrapes.push(text.clone());
+        Ok(text)
     }
 }
