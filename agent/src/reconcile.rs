@@ -4,6 +4,8 @@
 
 mod adoption;
 mod bonds;
+#[cfg(test)]
+mod compatibility;
 mod entry;
 mod inbox;
 mod kubernetes;

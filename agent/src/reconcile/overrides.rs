@@ -19,7 +19,7 @@ pub struct Overrides {
 }
 
 #[derive(Default, Clone, PartialEq, Serialize, Deserialize)]
-struct Stored {
+pub(super) struct Stored {
     attachments: BTreeMap<AttachmentId, Override>,
 }
 

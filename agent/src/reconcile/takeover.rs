@@ -38,7 +38,7 @@ pub enum Pass {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-struct Stored {
+pub(super) struct Stored {
     attachments: BTreeMap<AttachmentId, PerDirection<bool>>,
 }
 
