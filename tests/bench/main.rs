@@ -4,6 +4,7 @@ mod cost;
 mod kubernetes;
 mod plot;
 mod report;
+mod scale;
 mod shaping;
 mod table;
 
@@ -45,6 +46,8 @@ enum Benchmark {
     Cost(cost::Args),
     /// How soon an annotation takes effect, and the agent's memory. On the host only.
     Kubernetes(kubernetes::Args),
+    /// Costs on a full node, failover of many pods, and leaks. On the host by default.
+    Scale(scale::Args),
 }
 
 fn main() -> Result<ExitCode> {
@@ -53,6 +56,7 @@ fn main() -> Result<ExitCode> {
     let report = match &args.benchmark {
         Benchmark::Cost(args) => cost::run(args),
         Benchmark::Kubernetes(args) => kubernetes::run(args),
+        Benchmark::Scale(args) => scale::run(args),
         Benchmark::Shaping(args) => shaping::run(args),
     };
     report.inspect_err(|_| sandbox::print_logs())?.publish(&args.out)

@@ -23,7 +23,8 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     let needs_cluster = args.words.iter().any(|word| word == "kubernetes");
-    let mut kernels = if needs_cluster { "host" } else { "host,6.12" };
+    let is_for_host = needs_cluster || args.words.iter().any(|word| word == "scale");
+    let mut kernels = if is_for_host { "host" } else { "host,6.12" };
     let (mut profile, mut rest) = (Profile::Release, Vec::new());
     let mut words = args.words.iter();
     while let Some(word) = words.next() {

@@ -1,0 +1,107 @@
+//! What a full node costs, whether many pods fail over together, and whether
+//! anything leaks.
+
+mod costs;
+mod cut;
+mod fleet;
+mod usage;
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+use weir_tests::{inventory::Inventory, node::Node, wait::eventually};
+
+use self::{costs::Costs, fleet::Fleet, usage::Usage};
+use crate::report::{
+    Bound::{AtLeast, AtMost},
+    Report, Target,
+};
+
+/// The size that growth is measured from.
+const FEW: usize = 25;
+/// The size that the absolute targets are for.
+const FULL: usize = 250;
+/// Enough for the agent's threads and buffers to have reached their size.
+const WARM_UP_CYCLES: usize = 64;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Limited pods on the full node. Past 250, targets for time and memory grow in step
+    #[arg(long, default_value_t = FULL as u16, value_parser = clap::value_parser!(u16).range(26..=3800))]
+    pods: u16,
+    /// Pods on the shared uplink
+    #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u8).range(1..))]
+    uplink_pods: u8,
+    /// ADD and DEL cycles
+    #[arg(long, default_value_t = 2000)]
+    cycles: usize,
+}
+
+pub fn run(args: &Args) -> Result<Report> {
+    let node = Node::new()?;
+    node.write_config("{}")?;
+    node.start_agent()?;
+    let (peer, mut fleet) = (node.peer()?, Fleet::new(&node));
+    let pods = usize::from(args.pods);
+
+    costs::TABLE.header();
+    fleet.grow_to(FEW)?;
+    let few = Costs::measure(&fleet, &peer)?;
+    fleet.grow_to(pods)?;
+    let many = Costs::measure(&fleet, &peer)?;
+    let idle = usage::idle_percent(&node, pods)?;
+
+    let (case, growth) = (format!("{pods} pods"), format!("{FEW} to {pods} pods"));
+    let size = (pods as f64 / FULL as f64).max(1.0);
+    let grown = |what, cost: fn(&Costs) -> f64| {
+        Target::new(what, &growth, cost(&many) / cost(&few), AtMost(1.5))
+    };
+    let mut targets = vec![
+        Target::new("enforced after 32 ADDs at a time", &case, many.enforced, AtLeast(pods as f64)),
+        grown("growth of time per ADD", |it| it.add_ms),
+        grown("growth of scrape time per pod", |it| it.scrape_ms / it.pods as f64),
+        grown("growth of cost per packet", |it| it.send_ns),
+        Target::new("resident MiB", &case, many.usage.resident_mib, AtMost(50.0 * size)),
+        Target::new("idle CPU, % of a core", &case, idle, AtMost(1.0)),
+        Target::new("BPF maps, MiB", &case, many.usage.maps_mib, AtMost(32.0 * size)),
+        Target::new("scrape, ms", &case, many.scrape_ms, AtMost(100.0 * size)),
+        Target::new("restart to ready, s", &case, many.restart_s, AtMost(2.0 * size)),
+    ];
+
+    let [before, after] = churn(&fleet, args.cycles, &mut targets)?;
+    let cuts = cut::measure(&fleet, args.uplink_pods)?;
+    targets.extend(cuts.targets(args.uplink_pods));
+    let results = json!({
+        "sizes": [few, many],
+        "idlePercent": idle,
+        "cycles": {"count": args.cycles, "before": before, "after": after},
+        "cuts": cuts,
+    });
+    Ok(Report { name: "scale", results, targets })
+}
+
+fn churn(fleet: &Fleet<'_>, cycles: usize, targets: &mut Vec<Target>) -> Result<[Usage; 2]> {
+    println!("\n{cycles} cycles of ADD and DEL");
+    let node = fleet.node;
+    fleet.churn(|done| done < WARM_UP_CYCLES)?;
+    let (inventory, before) = (Inventory::take(node, &[])?, Usage::of(node)?);
+    fleet.churn(|done| done < cycles)?;
+    let left = Inventory::take(node, &[])?.same_as(&inventory).inspect_err(|it| println!("{it}"));
+    let after = Usage::of(node)?;
+    eventually("the agent has only the fleet", || {
+        ensure!(node.status()?.attachments == fleet.pods.len());
+        Ok(())
+    })?;
+
+    let case = format!("{cycles} cycles");
+    let changes = left.err().map_or(0, |error| error.to_string().lines().count() - 1);
+    let more = |what, read: fn(&Usage) -> f64, most| {
+        Target::new(what, &case, read(&after) - read(&before), AtMost(most))
+    };
+    targets.extend([
+        Target::new("leaked pins, map entries, links, records", &case, changes as f64, AtMost(0.0)),
+        more("leaked file descriptors", |it| it.descriptors as f64, 0.0),
+        // The allocator keeps some of what is freed.
+        more("leaked resident MiB", |it| it.resident_mib, 1.0),
+    ]);
+    Ok([before, after])
+}
