@@ -8,6 +8,7 @@ mod demo;
 mod install;
 mod kubeconfig;
 mod packages;
+mod reliability;
 mod rig;
 mod shaping;
 mod takeover;
@@ -25,6 +26,7 @@ fn main() {
     cases.extend(kubeconfig::cases());
     cases.extend(takeover::cases());
     cases.extend(weirctl::cases());
+    cases.extend(reliability::cases());
     cases.extend(rig::cases());
     cases.extend(shaping::cases());
     weir_tests::harness::main(cases)
