@@ -128,6 +128,7 @@ fn lints() -> Result<()> {
     cargo("fmt --all --check").run()?;
     cargo("fmt --check --manifest-path dataplane-ebpf/Cargo.toml").run()?;
     cargo("clippy --workspace --all-targets --locked -- -D warnings").run()?;
+    cargo("fmt --check --manifest-path fuzz/Cargo.toml").run()?;
     ebpf::run(&ebpf::Args { check: true })?;
     ebpf::clippy()
 }
