@@ -1,6 +1,7 @@
 //! `cargo xtask bench`: Weir beside its peers, in one run on one machine.
 
 mod cost;
+mod failover;
 mod kubernetes;
 mod plot;
 mod report;
@@ -44,6 +45,9 @@ enum Benchmark {
     /// The time added to a packet and to ADD, and each program's size and run time
     #[command(after_help = XTASK_OPTIONS)]
     Cost(cost::Args),
+    /// The outage of a cut link or a dead path, and a bond's throughput
+    #[command(after_help = XTASK_OPTIONS)]
+    Failover(failover::Args),
     /// How soon an annotation takes effect, and the agent's memory. On the host only.
     Kubernetes(kubernetes::Args),
     /// Costs on a full node, failover of many pods, and leaks. On the host by default.
@@ -55,6 +59,7 @@ fn main() -> Result<ExitCode> {
     sandbox::enter()?;
     let report = match &args.benchmark {
         Benchmark::Cost(args) => cost::run(args),
+        Benchmark::Failover(args) => failover::run(args),
         Benchmark::Kubernetes(args) => kubernetes::run(args),
         Benchmark::Scale(args) => scale::run(args),
         Benchmark::Shaping(args) => shaping::run(args),

@@ -1,6 +1,7 @@
 //! `cargo xtask demo`: a small node in namespaces, with Weir beside the stock
 //! plugin.
 
+mod failover;
 mod shaping;
 
 use anyhow::Result;
@@ -14,5 +15,6 @@ fn main() -> Result<()> {
 fn show() -> Result<()> {
     println!("Starting a node and weir-agent, in namespaces that end with this command.");
     let node = Node::start()?;
-    shaping::show(&node)
+    shaping::show(&node)?;
+    failover::show(&node)
 }

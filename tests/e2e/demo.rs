@@ -18,6 +18,7 @@ fn shows_each_shaper_and_the_metrics() -> Result<()> {
     ensure!(shown.matches("latency under load").count() == 3, "{shown}");
     ensure!(shown.contains("times the limit"), "the stock plugin's burst is missing: {shown}");
     ensure!(shown.contains("weir_pod_transmit_bytes_total{"), "{shown}");
+    ensure!(shown.matches("cut: outage").count() == 3, "{shown}");
     all_is_as(&before)
 }
 
