@@ -41,8 +41,7 @@ impl ConfigFile {
             Self { path, last_good_path, seen: None, config: Arc::default(), problem: None };
         file.reload();
         if let Some(problem) = &file.problem {
-            let last_good = store::load::<LastGood>(&file.last_good_path).ok().flatten();
-            let Some(config) = last_good.and_then(|last| parse(&last.text).ok()) else {
+            let Some(config) = file.last_good().and_then(|text| parse(&text).ok()) else {
                 bail!("{problem}");
             };
             file.config = Arc::new(config);
@@ -84,11 +83,17 @@ impl ConfigFile {
         true
     }
 
+    fn last_good(&self) -> Option<String> {
+        Some(store::load::<LastGood>(&self.last_good_path).ok()??.text)
+    }
+
     fn accept(&self, contents: &Result<Vec<u8>, String>) -> Result<NodeConfig> {
         let bytes = contents.as_ref().map_err(|error| anyhow!("{error}"))?;
         // An editor that writes in place empties the file first, and every cap
         // would lift for that moment.
-        if bytes.is_empty() && self.seen.is_some() {
+        if bytes.is_empty()
+            && (self.seen.is_some() || self.last_good().is_some_and(|text| !text.is_empty()))
+        {
             bail!("it is empty; write {{}} to go back to the defaults");
         }
         let text = str::from_utf8(bytes).context("it is not UTF-8")?;

@@ -37,7 +37,7 @@ fn damaged_files_and_a_full_run_dir_lift_no_limit() -> Result<()> {
     fs::write(run_dir.path().join("garbage"), r#"{"version": 1, "contai"#)?;
     fs::rename(run_dir.path().join("garbage"), &record)?;
     wait_for_problem(&node, &format!("{} is damaged", record.display()))?;
-    for (config, words) in [("", "it is empty"), ("limits: {max: {egress: 5Mbps}}", "5Mbps")] {
+    for (config, words) in [("limits: {max: {egress: 5Mbps}}", "5Mbps"), ("", "it is empty")] {
         node.write_config(config)?;
         wait_for_problem(&node, words)?;
     }
