@@ -129,6 +129,7 @@ fn lints() -> Result<()> {
     cargo("fmt --check --manifest-path dataplane-ebpf/Cargo.toml").run()?;
     cargo("clippy --workspace --all-targets --locked -- -D warnings").run()?;
     cargo("fmt --check --manifest-path fuzz/Cargo.toml").run()?;
+    cargo("clippy --manifest-path fuzz/Cargo.toml --no-default-features -- -D warnings").run()?;
     ebpf::run(&ebpf::Args { check: true })?;
     ebpf::clippy()
 }
