@@ -83,6 +83,7 @@ capabilities:
     - NET_ADMIN
     - NET_RAW # a bond's probes and announcements
     - SYS_ADMIN # entering a pod's network namespace
+    - SYS_NICE # failover must not wait for a busy CPU
     - CHOWN # a conflist keeps its owner
     - DAC_OVERRIDE # the CNI folders are often not root's
     {{- if .Values.hostPID }}
