@@ -9,6 +9,7 @@ use crate::{
 };
 
 /// How long the delay must stay above the target before it counts as standing.
+/// Twice the target counts at once: slow start would fill the queue in this time.
 const STANDING: Span = Span::from_millis(50);
 /// For this long after a signal, any delay above the target counts at once.
 const MEMORY: Span = Span::from_millis(200);
@@ -17,9 +18,9 @@ const MIN_HOLDOFF: Span = Span::from_millis(15);
 /// A flow that stays over its share for this many holdoffs is not listening.
 const UNRESPONSIVE_STRIKES: u32 = 5;
 /// Drops take at most a flow's bytes over this, at delays up to [`LOSS_DELAY`].
-const LOSS_SHARE: u64 = 64;
+const LOSS_SHARE: u64 = 50;
 /// Past this delay, the share that may be dropped grows with it.
-const LOSS_DELAY: Span = Span::from_millis(16);
+const LOSS_DELAY: Span = Span::from_millis(10);
 
 /// A bulk packet, and the queue as it finds it.
 #[derive(Clone, Copy)]
@@ -67,7 +68,8 @@ pub(super) fn judge(
         flow.signal(now);
         return None;
     }
-    let is_standing = !(now - state.above_since.get()).is_within(STANDING)
+    let is_standing = delay > TARGET.times(2)
+        || !(now - state.above_since.get()).is_within(STANDING)
         || (now - state.last_signal.get()).is_within(MEMORY);
     if !is_standing || queued < shape.bytes_to_drop() || !can_afford(flow, arrival) {
         return None;

@@ -88,9 +88,13 @@ impl Shape {
             stale: horizon.times(4) + sparse_credit + time(16 << 20),
             frame_bytes,
             flow_bytes,
-            unresponsive_bytes: (TARGET.bytes_at(bits_per_second))
-                .max(MIN_PACKETS_TO_DROP * frame_bytes)
-                .min(flow_bytes),
+            // TCP in the pod queues only a few packets, and its share of the rate is
+            // its share of the queue.
+            unresponsive_bytes: (TARGET
+                .halved((way == Way::Egress).into())
+                .bytes_at(bits_per_second))
+            .max(MIN_PACKETS_TO_DROP * frame_bytes)
+            .min(flow_bytes),
             pacer,
         }
     }
