@@ -57,7 +57,21 @@ pub fn a_deployment_survives_a_cut_link(release: &Release) -> Result<()> {
     eventually("the pod reaches the switch again", ping)?;
     ensure!(active()? != cut, "{cut} is still active");
     release.wait_for_event("default", &name, &cut)?;
-    release.switch.ip(&format!("link set {cut} up")).map(drop)
+    release.switch.ip(&format!("link set {cut} up"))?;
+
+    // The Node's annotation outranks the node config's links.
+    release.kubectl(&format!("annotate node node1 weir/uplink.provider={cut}"))?;
+    eventually("the uplink has only the annotated link", || {
+        ensure!(
+            release.metrics()?.matching("weir_uplink_link_up", &[]).len() == 1 && active()? == cut
+        );
+        ping()
+    })?;
+    release.kubectl("annotate node node1 weir/uplink.provider-")?;
+    eventually("the uplink has both links again", || {
+        ensure!(release.metrics()?.get("weir_uplink_link_up", &[])? == 2.0);
+        Ok(())
+    })
 }
 
 pub fn uninstall_waits_for_bonded_pods(release: &Release) -> Result<()> {
