@@ -20,8 +20,11 @@ use crate::{
     rig::{Machine, Profile, STAGE},
     setup,
     shell::{Run, cargo, step, target_dir},
-    vm::{Kernel, Vm},
+    vm::{Kernel, StaleBreakpoint, Vm},
 };
+
+/// How often a stage starts again after a fault of the emulator's.
+const MAX_REBOOTS: usize = 3;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Stage {
@@ -175,7 +178,19 @@ fn end_to_end(
     command.extend(args.nocapture.then(|| "--nocapture".to_owned()));
 
     step(format_args!("End-to-end tests: {name}"));
-    let passed = stage.machine().run(&command, &vars, &out);
+    let mut passed = stage.machine().run(&command, &vars, &out);
+    for _ in 0..MAX_REBOOTS {
+        let is_emulators_fault = passed.as_ref().is_err_and(|error| error.is::<StaleBreakpoint>());
+        // A case that has failed gets no second try.
+        if !is_emulators_fault
+            || fs::read_to_string(&report)?.lines().any(|line| line.starts_with("failed"))
+        {
+            break;
+        }
+        step(format_args!("Starting {name} again: {StaleBreakpoint}"));
+        fs::write(&report, "")?;
+        passed = stage.machine().run(&command, &vars, &out);
+    }
     fs::read_to_string(report)?.lines().for_each(|line| tally.case(&name, line));
     ensure!(passed?, "the harness failed");
     Ok(())

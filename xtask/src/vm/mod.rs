@@ -19,6 +19,19 @@ use crate::{
 
 const QEMU: &str = "qemu-system-x86_64";
 
+/// The guest died of the emulator, not of what it ran. The kernel patches its own
+/// code behind a breakpoint, as when a tracing program attaches, and now and then
+/// another emulated CPU still runs that breakpoint after it has been removed.
+/// Emulating on one thread would avoid it, at twice the time.
+#[derive(Debug)]
+pub struct StaleBreakpoint;
+
+impl fmt::Display for StaleBreakpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the emulator ran a breakpoint that the kernel had removed")
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Kernel {
     /// With fq and tcx
@@ -87,7 +100,12 @@ impl Vm {
                  security_model=none,multidevs=remap"
             ));
         }
-        qemu.stdin(Stdio::null()).run()?;
+        let console = control.join("console");
+        let log = console.to_string_lossy().replace(',', ",,");
+        qemu.arg("-chardev").arg(format!("stdio,id=console,logfile={log}"));
+        qemu.args(["-serial", "chardev:console"]).stdin(Stdio::null()).run()?;
+        let console = String::from_utf8_lossy(&fs::read(console)?).into_owned();
+        ensure!(!console.contains("int3: 0000 [#1]"), StaleBreakpoint);
         let status = fs::read_to_string(control.join("status")).ok();
         status.and_then(|text| text.trim().parse().ok()).context("the virtual machine crashed")
     }
@@ -112,7 +130,7 @@ impl Vm {
     fn machine(&self, qemu: &mut Command, kvm: bool) {
         let (accel, cpu) = if kvm { ("kvm", "host") } else { ("tcg,thread=multi", "max") };
         qemu.args(["-accel", accel, "-cpu", cpu, "-smp", "2", "-m", "2048", "-no-reboot"])
-            .args(["-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio"])
+            .args(["-nodefaults", "-nic", "none", "-display", "none"])
             // On a busy host the check of the timer fails, and the kernel panics.
             .arg("-append")
             .arg("console=ttyS0 loglevel=2 panic=-1 mitigations=off tsc=reliable no_timer_check")
@@ -129,7 +147,7 @@ impl Vm {
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
         let answer = cache::entry("kvm", &boot, |dir| {
             let mut qemu = Command::new("timeout");
-            self.machine(qemu.args(["--signal", "KILL", "8", QEMU]), true);
+            self.machine(qemu.args(["--signal", "KILL", "8", QEMU, "-serial", "stdio"]), true);
             let works = qemu.text().is_ok_and(|console| console.contains("Unable to mount root"));
             Ok(fs::create_dir_all(dir.join(if works { "works" } else { "fails" }))?)
         })?;
