@@ -12,7 +12,6 @@ mod frames;
 mod inventory;
 mod members;
 mod monitor;
-mod resolve;
 mod selector;
 mod serve;
 mod sockets;
@@ -25,7 +24,7 @@ mod uplinks;
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::Ordering::SeqCst, mpsc},
+    sync::{Arc, atomic::Ordering::SeqCst, mpsc},
     thread,
     time::Duration,
 };
@@ -80,10 +79,6 @@ pub fn wiring(record: &Record) -> Option<&BondRecord> {
     }
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Bonds {
     pub fn start(kernel: &mut Kernel, view: &Arc<View>) -> Result<Self> {
         let board = view.bonds.clone();
@@ -122,15 +117,5 @@ impl Bonds {
         if thread::Builder::new().name("tracer".into()).spawn(attach).is_ok() && !is_upgrade {
             let _ = finished.recv_timeout(TRACER_PATIENCE);
         }
-    }
-}
-
-/// The same cases in every run.
-#[cfg(test)]
-pub fn seeded() -> proptest::test_runner::Config {
-    proptest::test_runner::Config {
-        rng_seed: proptest::test_runner::RngSeed::Fixed(0x5745),
-        failure_persistence: None,
-        ..Default::default()
     }
 }

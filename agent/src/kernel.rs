@@ -9,10 +9,12 @@ mod probe;
 mod stub;
 mod sys;
 
-use std::{fs, io, path::Path};
+use std::{fs, io, path::Path, time::Duration};
 
 use anyhow::{Context, Result};
-use weir_api::{names::AttachmentId, paths::BpfDir};
+use nix::time::{ClockId, clock_gettime};
+use weir_api::{names::AttachmentId, paths::BpfDir, rate::Direction};
+use weir_dataplane::maps::Way;
 
 pub use self::{
     bond::{Tables, Tracer, XdpPoint, unpin_tracers},
@@ -29,6 +31,18 @@ pub struct Kernel {
     pub maps: Maps,
     pub bonds: bond::BondMaps,
     tracer: Option<Tracer>,
+}
+
+pub const fn way_of(direction: Direction) -> Way {
+    match direction {
+        Direction::Ingress => Way::Ingress,
+        Direction::Egress => Way::Egress,
+    }
+}
+
+/// The clock that the programs read.
+pub fn monotonic_nanos() -> Result<u64> {
+    Ok(Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC)?).as_nanos() as u64)
 }
 
 impl Kernel {

@@ -14,6 +14,9 @@ mod reconcile;
 mod resolver;
 mod run;
 mod serve;
+mod site;
+mod sole;
+mod sync;
 mod telemetry;
 mod view;
 
@@ -48,5 +51,15 @@ fn main() -> ExitCode {
             eprintln!("weir-agent: {error:#}");
             ExitCode::FAILURE
         }
+    }
+}
+
+/// For property tests: the same cases in every run.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(0x5745),
+        failure_persistence: None,
+        ..Default::default()
     }
 }

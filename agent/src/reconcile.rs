@@ -9,13 +9,10 @@ mod compatibility;
 mod entry;
 mod inbox;
 mod kubernetes;
-mod networks;
 mod overrides;
-mod queue;
 mod records;
 mod requests;
 mod shaping;
-mod site;
 mod takeover;
 mod unserved;
 mod visit;
@@ -29,12 +26,8 @@ use std::{
 use anyhow::Result;
 use weir_api::names::AttachmentId;
 
-use self::{entry::Entry, inbox::Command, overrides::Overrides, records::Records};
-pub use self::{
-    inbox::Inbox,
-    site::{End, Host, Site},
-    takeover::Takeover,
-};
+use self::{entry::Entry, inbox::Command, records::Records};
+pub use self::{inbox::Inbox, overrides::Overrides, takeover::Takeover};
 use crate::{
     bond::Bonds,
     cli::Dirs,
@@ -42,6 +35,7 @@ use crate::{
     config::ConfigFile,
     kernel::Kernel,
     limits,
+    site::Host,
     view::{Settings, View},
 };
 

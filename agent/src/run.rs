@@ -1,17 +1,8 @@
 //! `weir-agent run`: starts the parts, and waits for a signal.
 
-use std::{
-    fs::{File, TryLockError},
-    path::Path,
-    sync::Arc,
-    thread,
-};
+use std::{sync::Arc, thread};
 
-use anyhow::{Context, Result, anyhow, bail};
-use nix::{
-    errno::Errno,
-    fcntl::{Flock, FlockArg},
-};
+use anyhow::{Result, bail};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
 use weir_api::store::{self, AgentDirs};
@@ -21,42 +12,12 @@ use crate::{
     config::ConfigFile,
     install::keeper,
     janitor,
-    kernel::{self, Kernel, Maps},
+    kernel::{Kernel, Maps},
     reconcile::Reconciler,
     serve::{self, Service},
+    sole::SoleAgent,
     view::View,
 };
-
-/// Proof that no other agent uses these folders. The kernel lets go of it when
-/// the process ends, however it ends.
-pub struct SoleAgent {
-    _locks: [Flock<File>; 2],
-}
-
-impl SoleAgent {
-    /// Makes the folders if need be.
-    pub fn claim(dirs: &Dirs) -> Result<Self> {
-        store::create_private_dir(&dirs.run().records())
-            .with_context(|| format!("cannot create the run dir {}", dirs.run_dir.display()))?;
-        let run_lock = lock(&dirs.run_dir)?;
-        kernel::prepare_bpf_dir(&dirs.bpf())?;
-        Ok(Self { _locks: [run_lock, lock(&dirs.bpf_dir)?] })
-    }
-}
-
-/// Whether an agent holds these folders.
-pub fn is_running(dirs: &Dirs) -> bool {
-    let is_held = |dir: File| matches!(dir.try_lock(), Err(TryLockError::WouldBlock));
-    [&dirs.run_dir, &dirs.bpf_dir].into_iter().any(|dir| File::open(dir).is_ok_and(is_held))
-}
-
-fn lock(dir: &Path) -> Result<Flock<File>> {
-    let file = File::open(dir).with_context(|| format!("cannot open {}", dir.display()))?;
-    Flock::lock(file, FlockArg::LockExclusiveNonblock).map_err(|(_, errno)| match errno {
-        Errno::EWOULDBLOCK => anyhow!("another weir-agent is already using {}", dir.display()),
-        _ => anyhow!("cannot lock {}: {errno}", dir.display()),
-    })
-}
 
 pub fn run(args: RunArgs) -> Result<()> {
     if !nix::unistd::geteuid().is_root() {

@@ -1,6 +1,5 @@
 //! The agent's two doors: a root-only socket, and read-only HTTP.
 
-mod bond_metrics;
 pub mod http;
 mod interfaces;
 mod metrics;

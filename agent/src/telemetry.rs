@@ -1,10 +1,34 @@
 //! Counts of what the agent itself does.
 
+use std::fmt::Display;
+
 use prometheus::{IntCounter, IntCounterVec, Opts, core::Collector, proto::MetricFamily};
+use tracing::warn;
+
+/// Something that the agent keeps in place.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Part {
+    Hook,
+    Qdisc,
+    Ifb,
+    /// An uplink's link, or its promiscuous mode.
+    Uplink,
+}
+
+impl Part {
+    const fn as_str(self) -> &'static str {
+        match self {
+            Self::Hook => "hook",
+            Self::Qdisc => "qdisc",
+            Self::Ifb => "ifb",
+            Self::Uplink => "uplink",
+        }
+    }
+}
 
 pub struct Telemetry {
     pub requests: IntCounterVec,
-    pub repairs: IntCounterVec,
+    repairs: IntCounterVec,
     pub swept: IntCounter,
 }
 
@@ -27,6 +51,14 @@ impl Telemetry {
                 "Attachments cleaned up because their namespace went away without a DEL.",
             )?,
         })
+    }
+
+    /// Logs and counts the parts that an audit had to make again.
+    pub fn note_repairs(&self, whose: impl Display, parts: &[Part]) {
+        for kind in parts.iter().map(|part| part.as_str()) {
+            warn!(kind, "repaired a part of {whose} that was removed or displaced");
+            self.repairs.with_label_values(&[kind]).inc();
+        }
     }
 
     pub fn collect(&self) -> Vec<MetricFamily> {

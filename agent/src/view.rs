@@ -7,23 +7,20 @@ mod row;
 use std::{
     collections::BTreeMap,
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
+        Arc, Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
-use nix::time::{ClockId, clock_gettime};
-use tokio::sync::{broadcast, watch};
+use tokio::sync::broadcast;
 use weir_api::{
     names::{AttachmentId, PodName},
     node_config::{Mode, NodeConfig},
     paths::BpfDir,
-    rate::Direction,
     status::{AttachmentStatus, KubernetesStatus, Listing, NodeStatus},
 };
-use weir_dataplane::maps::Way;
 
 pub use self::{
     notice::{Notice, Reason},
@@ -31,7 +28,8 @@ pub use self::{
 };
 use crate::{
     bond::Board,
-    kernel::{Features, Maps, Tables},
+    kernel::{Features, Maps, Tables, monotonic_nanos},
+    sync::lock,
     telemetry::Telemetry,
 };
 
@@ -42,7 +40,7 @@ const MAX_SILENCE: Duration = Duration::from_secs(60);
 const MAX_NOTICES: usize = 1024;
 
 /// What holds for the whole node.
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Default)]
 pub struct Settings {
     /// The node config's mode, or the Node annotation's.
     pub mode: Mode,
@@ -58,27 +56,11 @@ pub struct View {
     features: Features,
     bpf_dir: BpfDir,
     rows: Mutex<BTreeMap<AttachmentId, Arc<Row>>>,
-    settings: watch::Sender<Settings>,
+    settings: Mutex<Arc<Settings>>,
     kubernetes: Mutex<Option<KubernetesStatus>>,
     notices: broadcast::Sender<Notice>,
     is_ready: AtomicBool,
     heartbeat: Mutex<Instant>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-pub const fn way_of(direction: Direction) -> Way {
-    match direction {
-        Direction::Ingress => Way::Ingress,
-        Direction::Egress => Way::Egress,
-    }
-}
-
-/// The clock that the programs read.
-pub fn monotonic_nanos() -> Result<u64> {
-    Ok(Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC)?).as_nanos() as u64)
 }
 
 impl View {
@@ -87,7 +69,7 @@ impl View {
             telemetry: Telemetry::new()?,
             bonds: Arc::new(Board::new(tables)),
             rows: Mutex::default(),
-            settings: watch::Sender::default(),
+            settings: Mutex::default(),
             kubernetes: Mutex::default(),
             notices: broadcast::Sender::new(MAX_NOTICES),
             is_ready: AtomicBool::new(false),
@@ -109,12 +91,11 @@ impl View {
     }
 
     pub fn set_settings(&self, new: Settings) {
-        self.settings.send_if_modified(|settings| std::mem::replace(settings, new) != *settings);
+        *lock(&self.settings) = Arc::new(new);
     }
 
-    /// The settings now, and word of each change.
-    pub fn settings(&self) -> watch::Receiver<Settings> {
-        self.settings.subscribe()
+    pub fn settings(&self) -> Arc<Settings> {
+        lock(&self.settings).clone()
     }
 
     pub fn set_kubernetes(&self, status: KubernetesStatus) {
@@ -176,7 +157,8 @@ impl View {
     }
 
     pub fn status(&self) -> Result<NodeStatus> {
-        let Settings { mode, mut problems, .. } = self.settings.borrow().clone();
+        let settings = self.settings();
+        let mut problems = settings.problems.clone();
         let kubernetes = lock(&self.kubernetes).clone();
         let away = kubernetes.as_ref().and_then(|kubernetes| kubernetes.error.as_ref());
         problems.extend(away.map(|error| format!("{error}; limits stay as they are")));
@@ -192,7 +174,7 @@ impl View {
             bpf_dir: self.bpf_dir.0.clone(),
             attachments: rows.len(),
             limited: rows.iter().filter(|row| row.is_limited()).count(),
-            mode,
+            mode: settings.mode,
             kubernetes,
             problems,
         })

@@ -25,8 +25,10 @@ use weir_dataplane::{
     maps::Slot,
 };
 
-use super::lock;
-use crate::{kernel::Tables, view::monotonic_nanos};
+use crate::{
+    kernel::{Tables, monotonic_nanos},
+    sync::lock,
+};
 
 /// What changes only with a visit.
 #[derive(Debug, Clone, Default, PartialEq)]

@@ -19,7 +19,7 @@ use super::{
     board::Card,
     facts::{Facts, attribute},
 };
-use crate::reconcile::Site;
+use crate::site::Site;
 
 const IFLA_BOND_MODE: u16 = 1;
 const IFLA_BOND_ACTIVE_SLAVE: u16 = 2;

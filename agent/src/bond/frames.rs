@@ -16,6 +16,12 @@ const QUERY_DEFAULTS: [u8; 4] = [2, 125, 0, 0];
 const MIN_FRAME: usize = 60;
 const ICMPV6: u8 = 58;
 
+/// `None` for 0, which stands for untagged.
+pub fn vlan_tag(vlan: u16) -> Option<Tag> {
+    let [high, low] = vlan.to_be_bytes();
+    (vlan != 0).then_some([0x81, 0, high, low])
+}
+
 /// Who sends, and on which VLAN.
 #[derive(Debug, Clone, Copy)]
 pub struct Sender<'a> {

@@ -23,7 +23,10 @@ use super::{
     spec::{Seated, Spec},
     sysfs::Sysfs,
 };
-use crate::kernel::{Attached, HookPoint, Kernel, Position, XdpPoint};
+use crate::{
+    kernel::{Attached, HookPoint, Kernel, Position, XdpPoint},
+    telemetry::Part,
+};
 
 /// One pass over one bond's members.
 pub struct Crew<'a> {
@@ -34,8 +37,8 @@ pub struct Crew<'a> {
     pub netns: &'a Netns,
     pub netlink: &'a Netlink,
     pub xdp: XdpMode,
-    /// The kind of each part that was not there.
-    pub made: Vec<&'static str>,
+    /// What was not there.
+    pub made: Vec<Part>,
     pub problems: Vec<String>,
 }
 
@@ -84,7 +87,7 @@ impl Crew<'_> {
         });
         let attached = self.attach(self.member_point(seat, facts.index));
         if attached.with_context(|| format!("the link {}", facts.name))? && last.is_some() {
-            self.made.push("hook");
+            self.made.push(Part::Hook);
         }
         let has_xdp = self.keep_xdp(seat, facts, last)?;
         let open = || Sysfs::mount(self.netns)?.link(&facts.name).map(Arc::new);
@@ -118,7 +121,7 @@ impl Crew<'_> {
         }
         let attached = self.kernel.attach_xdp(&point, is_demanded);
         match &attached {
-            Ok(()) => self.made.extend(last.filter(|last| last.has_xdp).map(|_| "hook")),
+            Ok(()) => self.made.extend(last.filter(|last| last.has_xdp).map(|_| Part::Hook)),
             Err(error) if is_demanded => {
                 self.problems.push(format!("xdp is on, but {} refuses it: {error:#}", facts.name));
             }

@@ -28,7 +28,6 @@ use weir_dataplane::{
 use weir_net::link::IfIndex;
 
 use self::group::Group;
-pub use self::speech::vlan_tag;
 use super::{
     chores::Chores,
     sockets::{News, Newsfeed},

@@ -25,7 +25,8 @@ use super::{
 };
 use crate::{
     kernel::Kernel,
-    reconcile::{End, Site},
+    site::{End, Site},
+    telemetry::Part,
 };
 
 /// What a visit is about.
@@ -72,9 +73,9 @@ impl Visit<'_> {
 }
 
 impl Bonds {
-    /// Makes a bonded attachment forward, and returns the kind of each part
-    /// that was not there. Any other attachment is left alone.
-    pub fn serve(&mut self, kernel: &mut Kernel, visit: Visit<'_>) -> Result<Vec<&'static str>> {
+    /// Makes a bonded attachment forward, and returns each part that was not
+    /// there. Any other attachment is left alone.
+    pub fn serve(&mut self, kernel: &mut Kernel, visit: Visit<'_>) -> Result<Vec<Part>> {
         let Visit { record, slot, .. } = visit;
         if self.served.get(&record.id()).is_some_and(|it| it.created != record.created_micros) {
             self.release(record.id())?;
@@ -103,7 +104,7 @@ impl Bonds {
             }
         };
         let port = visit.port()?;
-        made.extend(visit.attach(kernel, Hook::PortIn, port)?.then_some("hook"));
+        made.extend(visit.attach(kernel, Hook::PortIn, port)?.then_some(Part::Hook));
         let tenant = self.admit(visit, kernel.bonds.tables.port(slot).segment().bond())?;
         // A pod on an uplink has news of all that matters to it, except its port.
         let has_link = self.board.tables.bond(tenant.bond).choice().active().is_some();
@@ -133,7 +134,7 @@ impl Bonds {
         kernel: &mut Kernel,
         visit: Visit<'_>,
         own: &Own<'_>,
-    ) -> Result<Vec<&'static str>> {
+    ) -> Result<Vec<Part>> {
         let Visit { record, site, slot, .. } = visit;
         let id = BondId::own(slot);
         kernel.bonds.connect_own(slot, visit.port()?.link.index);
@@ -142,7 +143,7 @@ impl Bonds {
         let spec = own.spec(&mut crew, last)?;
         let Crew { mut made, problems, .. } = crew;
         if own.policy == MacPolicy::Active {
-            made.extend(visit.attach(kernel, Hook::BondIn, site.pod_end())?.then_some("hook"));
+            made.extend(visit.attach(kernel, Hook::BondIn, site.pod_end())?.then_some(Part::Hook));
         }
         let labels =
             Seat::all().zip(own.members).map(|(seat, it)| (seat, it.name.to_string(), it.mac));

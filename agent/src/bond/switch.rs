@@ -10,8 +10,8 @@ use weir_api::{
 use weir_dataplane::bond::BondId;
 use weir_net::netlink::Netlink;
 
-use super::{Bonds, Visit, chores, driver, wiring};
-use crate::serve::failed;
+use super::{Bonds, chores, driver, wiring};
+use crate::{serve::failed, site::Site};
 
 fn describe(links: &[LinkStatus]) -> String {
     let one = |link: &LinkStatus| {
@@ -35,9 +35,13 @@ fn unfit(status: &BondStatus, to: Option<&str>) -> Refusal {
     RefusalKind::Invalid.because(format!("{which} take over: {}", describe(&status.links)))
 }
 
+fn not_running() -> Refusal {
+    RefusalKind::Failed.because("the bond is not running")
+}
+
 impl Bonds {
     fn status(&self, id: BondId) -> Result<BondStatus, Refusal> {
-        self.board.status(id).ok_or_else(|| RefusalKind::Failed.because("the bond is not running"))
+        self.board.status(id).ok_or_else(not_running)
     }
 
     pub fn switch_uplink(
@@ -57,26 +61,30 @@ impl Bonds {
         to: Option<&str>,
     ) -> Result<BondStatus, Refusal> {
         let tenant = self.served.get(&record.id()).and_then(|served| served.tenant.as_ref());
-        let tenant =
-            tenant.ok_or_else(|| RefusalKind::Failed.because("the bond is not running"))?;
+        let tenant = tenant.ok_or_else(not_running)?;
         self.switch(tenant.bond, to)?;
         // So that the old link can be unplugged as soon as the command returns.
         chores::tend(tenant, self.board.tables, host, &self.monitor).map_err(failed)?;
         self.status(tenant.bond)
     }
 
-    pub fn switch_driver(&self, visit: Visit<'_>, to: Option<&str>) -> Result<BondStatus, Refusal> {
-        let members = wiring(visit.record).map_or(&[][..], |wiring| wiring.members());
-        let status = driver::card(visit.site, members).map_err(failed)?.status;
+    /// For a bond of the kernel's driver.
+    pub fn switch_driver(
+        &self,
+        record: &Record,
+        site: &Site<'_>,
+        to: Option<&str>,
+    ) -> Result<BondStatus, Refusal> {
+        let id = BondId::own(self.served.get(&record.id()).ok_or_else(not_running)?.slot);
+        let members = wiring(record).map_or(&[][..], |wiring| wiring.members());
+        let status = driver::card(site, members).map_err(failed)?.status;
         let link = match to {
             Some(name) => Some(&status.links[position(&status, name)?]),
             None => status.links.iter().find(|link| !link.active && link.state == LinkState::Up),
         };
         let link = link.filter(|link| link.state == LinkState::Up);
-        driver::switch(visit.site, &link.ok_or_else(|| unfit(&status, to))?.name)
-            .map_err(failed)?;
-        let id = BondId::own(visit.slot);
-        self.board.publish(id, driver::card(visit.site, members).map_err(failed)?);
+        driver::switch(site, &link.ok_or_else(|| unfit(&status, to))?.name).map_err(failed)?;
+        self.board.publish(id, driver::card(site, members).map_err(failed)?);
         self.status(id)
     }
 

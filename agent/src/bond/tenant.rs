@@ -31,10 +31,9 @@ use super::{
     facts::Facts,
     frames::Sender,
     inventory::Inventory,
-    lock,
     sockets::{Newsfeed, Wire},
 };
-use crate::kernel::Tables;
+use crate::{kernel::Tables, sync::lock};
 
 /// The most multicast addresses copied to a member.
 const MAX_GROUPS: usize = 1024;

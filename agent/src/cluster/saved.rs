@@ -38,10 +38,10 @@ impl Versioned for Saved {
 }
 
 impl ClusterFile {
-    pub const NAME: &str = "cluster.json";
+    pub const FILE: &str = "cluster.json";
 
     pub fn new(run_dir: &RunDir, node_name: &str) -> Self {
-        Self { path: run_dir.path().join(Self::NAME), node_name: node_name.to_owned() }
+        Self { path: run_dir.path().join(Self::FILE), node_name: node_name.to_owned() }
     }
 
     pub fn load(&self) -> Option<Cluster> {

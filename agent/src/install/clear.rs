@@ -11,17 +11,14 @@ use weir_api::{
 use weir_net::{netlink::Netlink, netns::Netns, tc, teardown};
 
 use super::uninstall::Failures;
-use crate::{bond, cli::Dirs, cluster::ClusterFile, kernel, reconcile::Takeover, run::SoleAgent};
-
-/// The files that the agent keeps at the top of the run dir.
-const RUN_FILES: [&str; 6] = [
-    "agent.json",
-    "agent.sock",
-    "last-good-config.json",
-    "overrides.json",
-    ClusterFile::NAME,
-    Takeover::FILE,
-];
+use crate::{
+    bond,
+    cli::Dirs,
+    cluster::ClusterFile,
+    kernel,
+    reconcile::{Overrides, Takeover},
+    sole::SoleAgent,
+};
 
 /// Frees every pod of Weir's programs, qdiscs and ifbs. Bonds are taken apart;
 /// every other interface keeps working.
@@ -66,9 +63,12 @@ fn unpin_all(dir: &Path) -> io::Result<()> {
 /// Removes Weir's own files, and each folder that is then empty. A folder that
 /// a flag names may hold someone else's too.
 pub fn folders(dirs: &Dirs) -> Result<()> {
-    remove_tree(&dirs.run().records())?;
-    for name in RUN_FILES {
-        store::remove(&dirs.run_dir.join(name))?;
+    let run_dir = dirs.run();
+    remove_tree(&run_dir.records())?;
+    let shared = [run_dir.agent_dirs(), run_dir.socket(), run_dir.last_good_config()];
+    let own = [Overrides::FILE, ClusterFile::FILE, Takeover::FILE].map(|it| dirs.run_dir.join(it));
+    for path in shared.iter().chain(&own) {
+        store::remove(path)?;
     }
     let leases = Leases::in_state_dir(&dirs.state_dir);
     for dir in [leases.dir(), &dirs.state_dir, &dirs.run_dir, &dirs.bpf_dir] {

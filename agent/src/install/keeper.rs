@@ -88,7 +88,7 @@ impl Keeper {
         if !self.view.is_ready() {
             return Stock::Undecided;
         }
-        let settings = self.view.settings().borrow().clone();
+        let settings = self.view.settings();
         stock_in(settings.mode, &settings.config)
     }
 

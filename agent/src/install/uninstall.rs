@@ -27,7 +27,7 @@ use weir_net::netns::Netns;
 use super::{CniDirs, clear, plugin_source};
 use crate::{
     cli::Dirs,
-    run::{self, SoleAgent},
+    sole::{self, SoleAgent},
 };
 
 /// Covers an agent's pod that is still being deleted.
@@ -123,7 +123,7 @@ fn refuse_while_bonded(dirs: &Dirs) -> Result<()> {
 /// A running agent would put everything back.
 fn stop_agent(dirs: &Dirs) -> Result<SoleAgent> {
     let start = Instant::now();
-    while run::is_running(dirs) && start.elapsed() < AGENT_PATIENCE {
+    while sole::is_running(dirs) && start.elapsed() < AGENT_PATIENCE {
         let peer = UnixStream::connect(dirs.run().socket()).ok();
         let peer = peer.and_then(|socket| getsockopt(&socket, PeerCredentials).ok());
         // An agent in another PID namespace shows as 0, and is its owner's to stop.

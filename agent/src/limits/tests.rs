@@ -1,4 +1,4 @@
-use proptest::{prelude::*, test_runner::RngSeed};
+use proptest::prelude::*;
 use serde_json::json;
 
 use super::*;
@@ -139,7 +139,7 @@ fn under_a_cap_only_the_namespace_and_the_node_exempt() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+    #![proptest_config(crate::seeded())]
 
     #[test]
     fn nothing_that_a_tenant_writes_passes_a_cap(

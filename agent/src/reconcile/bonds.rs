@@ -1,19 +1,19 @@
 //! Where the reconciler meets the bonds: uplinks, and `weirctl failover`.
 
-use std::fmt::Display;
-
 use tracing::warn;
 use weir_api::{
-    bond::BondRecord,
+    bond::{BondRecord, VlanId},
     bond_status::{BondListing, BondStatus, BondTarget},
-    protocol::{Refusal, RefusalKind},
+    names::UplinkName,
+    protocol::{Refusal, RefusalKind, UplinkGrant},
     record::Record,
 };
 
-use super::{Reconciler, Site, site};
+use super::Reconciler;
 use crate::{
-    bond::{self, Visit},
+    bond,
     serve::failed,
+    site::{self, Site},
 };
 
 impl Reconciler {
@@ -25,16 +25,28 @@ impl Reconciler {
         });
         let wishes = bond::wishes(self.config.current(), &self.cluster.node, using);
         match self.bonds.keep_uplinks(&mut self.kernel, &self.host, wishes) {
-            Ok(repairs) => self.count_bond_repairs(&"an uplink", &repairs),
+            Ok(repairs) => self.view.telemetry.note_repairs("an uplink", &repairs),
             Err(error) => warn!("cannot keep the uplinks: {error:#}"),
         }
     }
 
-    pub(super) fn count_bond_repairs(&self, whose: &dyn Display, repairs: &[&str]) {
-        for kind in repairs {
-            warn!(kind, "repaired a part of {whose} that was removed or displaced");
-            self.view.telemetry.repairs.with_label_values(&[kind]).inc();
+    /// The plugin's question, since it never reads the node config itself.
+    pub(super) fn grant_uplink(
+        &mut self,
+        name: &UplinkName,
+        vlan: Option<VlanId>,
+        namespace: &str,
+    ) -> Result<UplinkGrant, Refusal> {
+        let uplink = (self.config.current().uplink_for(name, namespace, vlan))
+            .map_err(|problem| RefusalKind::Invalid.because(problem))?;
+        let most = uplink.mtu.unwrap_or(u32::MAX);
+        if self.bonds.uplink_mtu(name, &self.host.netlink).is_err() {
+            // Its links may have come since the last tick.
+            self.keep_uplinks();
         }
+        let mtu = (self.bonds.uplink_mtu(name, &self.host.netlink))
+            .map_err(|error| RefusalKind::Invalid.because(format!("{error:#}")))?;
+        Ok(UplinkGrant { mtu: mtu.min(most) })
     }
 
     pub(super) fn fail_over(
@@ -78,9 +90,7 @@ impl Reconciler {
     fn switch_driver(&self, record: &Record, to: Option<&str>) -> Result<BondStatus, Refusal> {
         let gone = || RefusalKind::Failed.because("the bond is gone");
         let netns = site::find(&record.netns).map_err(failed)?.ok_or_else(gone)?;
-        let slot = self.kernel.maps.slot(record.id()).ok_or_else(gone)?;
-        let site = Site::open(&self.host, netns, record, self.kernel.maps.owner(slot));
-        let visit = Visit { record, site: &site.map_err(failed)?, slot, is_audit: false };
-        self.bonds.switch_driver(visit, to)
+        let site = Site::open(&self.host, &self.kernel.maps, netns, record).map_err(failed)?;
+        self.bonds.switch_driver(record, &site, to)
     }
 }

@@ -56,7 +56,7 @@ fn files_of_version_1_lose_nothing() {
     assert_opens::<Lease>("lease.json");
     assert_opens::<weir_install::Setup>("install.json");
     let cluster = ClusterFile::new(&RunDir(fixture("")), "n1").load().unwrap();
-    assert_kept(ClusterFile::NAME, |dir| ClusterFile::new(dir, "n1").save(&cluster));
+    assert_kept(ClusterFile::FILE, |dir| ClusterFile::new(dir, "n1").save(&cluster));
 }
 
 #[test]

@@ -28,8 +28,10 @@ impl Versioned for Stored {
 }
 
 impl Overrides {
+    pub const FILE: &str = "overrides.json";
+
     pub fn load(run_dir: &RunDir) -> Self {
-        let path = run_dir.path().join("overrides.json");
+        let path = run_dir.path().join(Self::FILE);
         let stored = store::load(&path)
             .inspect_err(|error| warn!("limits from weirctl set are lost: {error}"));
         Self { stored: stored.ok().flatten().unwrap_or_default(), path }

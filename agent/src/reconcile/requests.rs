@@ -10,8 +10,8 @@ use weir_api::{
     status::AttachmentStatus,
 };
 
-use super::{Reconciler, site};
-use crate::{limits::Override, serve::failed};
+use super::Reconciler;
+use crate::{limits::Override, serve::failed, site};
 
 fn encode(value: impl Serialize) -> Result<Value, Refusal> {
     serde_json::to_value(value).map_err(failed)
@@ -41,13 +41,10 @@ impl Reconciler {
             Request::Uplink { uplink, vlan, namespace } => {
                 encode(self.grant_uplink(&uplink, vlan, &namespace)?)
             }
-            Request::Interfaces { .. } => {
+            Request::Failover { target, to } => encode(self.fail_over(&target, to.as_deref())?),
+            Request::Status | Request::List | Request::Bonds | Request::Interfaces { .. } => {
                 Err(RefusalKind::Failed.because("the socket answers this"))
             }
-            Request::Failover { target, to } => encode(self.fail_over(&target, to.as_deref())?),
-            Request::Bonds => encode(self.view.bonds.listing()),
-            Request::Status => encode(self.view.status().map_err(failed)?),
-            Request::List => encode(self.view.listing().map_err(failed)?),
         }
     }
 

@@ -18,11 +18,12 @@ use weir_api::{
 };
 use weir_net::tc::stock::StockShaper;
 
-use super::{
-    shaping::Outcome,
+use super::shaping::Outcome;
+use crate::{
+    limits::Plan,
     site::{End, Site},
+    view::Fault,
 };
-use crate::{limits::Plan, view::Fault};
 
 /// The stock shapers that are still to be replaced. In observe mode that may be
 /// weeks and many restarts away.

@@ -8,15 +8,19 @@ use weir_api::{
     names::AttachmentId,
     record::{Phase, Record},
 };
-use weir_net::{tc, teardown};
+use weir_net::{netns::Netns, tc, teardown};
 
 use super::{
     Reconciler,
     shaping::{self, Outcome},
-    site::{self, Site},
     takeover::Pass,
 };
-use crate::{bond::Visit, limits::Plan, view::Row};
+use crate::{
+    bond::Visit,
+    limits::Plan,
+    site::{self, Site},
+    view::Row,
+};
 
 impl Reconciler {
     /// Makes the kernel match for one attachment, publishes how that went, and
@@ -64,35 +68,30 @@ impl Reconciler {
     fn serve(
         &mut self,
         record: &Record,
-        netns: weir_net::netns::Netns,
+        netns: Netns,
         plan: &Plan,
         is_audit: bool,
     ) -> Result<Outcome> {
         self.end_adoption(record);
         let may_take_over = self.may_take_over();
-        let maps = &mut self.kernel.maps;
-        let owner = maps.slot(record.id()).and_then(|slot| maps.owner(slot));
-        let site = Site::open(&self.host, netns, record, owner)?;
-        if owner.is_none_or(|owner| owner.created_micros != record.created_micros) {
+        let site = Site::open(&self.host, &self.kernel.maps, netns, record)?;
+        if site.is_new {
             self.takeover.survey(record, &site);
         }
-        let slot = maps.claim(site.owner(record))?;
+        let slot = self.kernel.maps.claim(site.owner(record))?;
         let outcome = self.takeover.around(record, &site, may_take_over.then_some(plan), |pass| {
             let is_audit = is_audit && pass == Pass::First;
             shaping::apply(&mut self.kernel, &site, record.id(), slot, plan, is_audit)
         });
         // Whatever is wrong with its limits, a bond must go on failing over.
         let visit = Visit { record, site: &site, slot, is_audit };
-        let repairs = self.bonds.serve(&mut self.kernel, visit)?;
+        let mut made = self.bonds.serve(&mut self.kernel, visit)?;
         if is_audit {
-            self.count_bond_repairs(&record.pod_name(), &repairs);
+            made.extend(outcome.iter().flat_map(|outcome| &outcome.made));
+            let whose = format_args!("{} {}", record.pod_name(), record.interface);
+            self.view.telemetry.note_repairs(whose, &made);
         }
-        let outcome = outcome?;
-        for repair in outcome.made.iter().filter(|_| is_audit) {
-            warn!(pod = %record.pod_name(), interface = %record.interface, "repaired a {repair} that was removed or displaced");
-            self.view.telemetry.repairs.with_label_values(&[repair.as_str()]).inc();
-        }
-        Ok(outcome)
+        outcome
     }
 
     /// Removes all that the agent put on an attachment. It carries on past

@@ -17,7 +17,7 @@ impl Service {
         uid: Option<&str>,
         sent: Option<String>,
     ) -> Result<Vec<ExtraInterface>, Refusal> {
-        let config = self.view.settings().borrow().config.clone();
+        let config = self.view.settings().config.clone();
         let annotation = match (sent, pod, &self.watch) {
             (None, Some(pod), Some(watch)) => match watch.annotations(pod, uid) {
                 Some(mut annotations) => annotations.remove(INTERFACES),

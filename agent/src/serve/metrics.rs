@@ -1,11 +1,10 @@
 //! The metrics, built from the view at each scrape so that a deleted pod's
 //! series end with it.
 
+mod bonds;
+mod page;
+
 use anyhow::Result;
-use prometheus::{
-    TextEncoder,
-    proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType},
-};
 use weir_api::{
     node_config::Mode,
     rate::Direction,
@@ -13,84 +12,27 @@ use weir_api::{
 };
 use weir_dataplane::maps::MAX_ATTACHMENTS;
 
+use self::page::{Labels, Page, pod_labels, with};
 use crate::view::View;
-
-pub type Labels<'a> = Vec<(&'static str, &'a str)>;
-
-/// A scrape's text. Each family is encoded as it comes, to keep memory low.
-#[derive(Default)]
-pub struct Page(String);
-
-impl Page {
-    /// Adds a counter if the name ends in `_total`, and otherwise a gauge.
-    pub fn add<'a>(
-        &mut self,
-        name: &str,
-        help: &str,
-        samples: impl IntoIterator<Item = (Labels<'a>, f64)>,
-    ) -> Result<()> {
-        let is_counter = name.ends_with("_total");
-        let mut family = MetricFamily::default();
-        family.set_name(name.to_owned());
-        family.set_help(help.to_owned());
-        family.set_field_type(if is_counter { MetricType::COUNTER } else { MetricType::GAUGE });
-        family.set_metric(
-            samples.into_iter().map(|(labels, value)| metric(&labels, value, is_counter)).collect(),
-        );
-        self.encode(family)
-    }
-
-    fn encode(&mut self, family: MetricFamily) -> Result<()> {
-        if !family.get_metric().is_empty() {
-            TextEncoder::new().encode_utf8(&[family], &mut self.0)?;
-        }
-        Ok(())
-    }
-}
-
-fn metric(labels: &Labels<'_>, value: f64, is_counter: bool) -> Metric {
-    let pair = |(name, value): &(&str, &str)| {
-        let mut pair = LabelPair::default();
-        pair.set_name((*name).to_owned());
-        pair.set_value((*value).to_owned());
-        pair
-    };
-    let mut metric = Metric::from_label(labels.iter().map(pair).collect());
-    if is_counter {
-        let mut counter = Counter::default();
-        counter.set_value(value);
-        metric.set_counter(counter);
-    } else {
-        let mut gauge = Gauge::default();
-        gauge.set_value(value);
-        metric.set_gauge(gauge);
-    }
-    metric
-}
 
 pub fn render(view: &View) -> Result<String> {
     let mut attachments = view.listing()?.attachments;
     // A pod's new sandbox can start before its old one has ended, and two equal
     // sets of labels would be refused. The newest comes last, and stays.
     attachments.reverse();
-    attachments.dedup_by(|a, b| pod_labels(a) == pod_labels(b));
+    attachments.dedup_by(|a, b| labels_of(a) == labels_of(b));
     attachments.reverse();
 
     let mut page = Page::default();
     add_traffic(&mut page, &attachments)?;
     add_shaping(&mut page, &attachments)?;
-    super::bond_metrics::add(&mut page, &view.bonds.listing().bonds)?;
+    bonds::add(&mut page, &view.bonds.listing().bonds)?;
     add_agent(&mut page, view)?;
     Ok(page.0)
 }
 
-fn pod_labels(attachment: &AttachmentStatus) -> Labels<'_> {
-    vec![
-        ("namespace", &attachment.namespace),
-        ("pod", &attachment.pod),
-        ("interface", attachment.interface.as_str()),
-        ("network", attachment.network.as_str()),
-    ]
+fn labels_of(it: &AttachmentStatus) -> Labels<'_> {
+    pod_labels(&it.namespace, &it.pod, &it.interface, &it.network)
 }
 
 fn add_traffic(page: &mut Page, attachments: &[AttachmentStatus]) -> Result<()> {
@@ -98,7 +40,7 @@ fn add_traffic(page: &mut Page, attachments: &[AttachmentStatus]) -> Result<()> 
         [(Direction::Egress, "transmit", "sent"), (Direction::Ingress, "receive", "received")]
     {
         let traffic =
-            || attachments.iter().map(|each| (pod_labels(each), each.direction(direction).traffic));
+            || attachments.iter().map(|each| (labels_of(each), each.direction(direction).traffic));
         page.add(
             &format!("weir_pod_{noun}_bytes_total"),
             &format!("Bytes that the pod {verb}, with every segment's headers from Ethernet up."),
@@ -117,9 +59,7 @@ fn add_shaping(page: &mut Page, attachments: &[AttachmentStatus]) -> Result<()> 
     let sides = || {
         attachments.iter().flat_map(|each| {
             Direction::BOTH.map(|direction| {
-                let mut labels = pod_labels(each);
-                labels.push(("direction", direction.as_str()));
-                (labels, each.direction(direction))
+                (with(&labels_of(each), "direction", direction.as_str()), each.direction(direction))
             })
         })
     };
@@ -154,9 +94,7 @@ fn add_shaping(page: &mut Page, attachments: &[AttachmentStatus]) -> Result<()> 
     )?;
     let drops = sides().flat_map(|(labels, side)| {
         let by_reason = side.traffic.dropped_packets.by_reason();
-        by_reason.map(|(reason, count)| {
-            ([labels.as_slice(), &[("reason", reason)]].concat(), count as f64)
-        })
+        by_reason.map(|(reason, count)| (with(&labels, "reason", reason), count as f64))
     });
     page.add("weir_pod_dropped_packets_total", "Packets dropped to hold the limit.", drops)
 }
@@ -170,7 +108,7 @@ fn add_agent(page: &mut Page, view: &View) -> Result<()> {
         "Always 1. The labels say what runs on this node.",
         [(build, 1.0)],
     )?;
-    let config_is_valid = view.settings().borrow().config_is_valid;
+    let config_is_valid = view.settings().config_is_valid;
     for (name, help, value) in [
         (
             "weir_agent_attachments",

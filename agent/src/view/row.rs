@@ -13,8 +13,11 @@ use weir_dataplane::{
     time::Instant,
 };
 
-use super::{Notice, notice, way_of};
-use crate::{kernel::Maps, limits::Plan};
+use super::{Notice, notice};
+use crate::{
+    kernel::{Maps, way_of},
+    limits::Plan,
+};
 
 pub(super) const OBSERVING: &str = "the node is in observe mode";
 const BYPASSED: &str = "bypass is on";

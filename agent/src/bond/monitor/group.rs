@@ -20,7 +20,7 @@ use crate::{
         spec::{Seated, Spec},
         tenant::Tenant,
     },
-    view::monotonic_nanos,
+    kernel::monotonic_nanos,
 };
 
 pub struct Group {

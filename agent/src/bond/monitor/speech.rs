@@ -14,8 +14,7 @@ use weir_dataplane::{
 
 use super::group::Group;
 use crate::bond::{
-    facts::Tag,
-    frames::Sender,
+    frames::{Sender, vlan_tag},
     inventory::{Interface, Inventory},
     tenant::Tenant,
 };
@@ -45,11 +44,6 @@ pub struct Prober {
 enum Round {
     Addresses,
     Beacon,
-}
-
-pub fn vlan_tag(vlan: u16) -> Option<Tag> {
-    let [high, low] = vlan.to_be_bytes();
-    (vlan != 0).then_some([0x81, 0, high, low])
 }
 
 impl Group {

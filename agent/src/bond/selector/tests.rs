@@ -118,7 +118,7 @@ fn rules() -> impl Strategy<Value = Rules> {
 }
 
 proptest! {
-    #![proptest_config(crate::bond::seeded())]
+    #![proptest_config(crate::seeded())]
 
     #[test]
     fn every_switch_has_a_cause_and_a_working_link_is_used(rules in rules(), events in events()) {

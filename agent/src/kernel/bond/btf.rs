@@ -114,7 +114,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::bond::seeded())]
+        #![proptest_config(crate::seeded())]
 
         #[test]
         fn damage_invents_no_member(index in 0..sample().len() - 7, byte: u8) {

@@ -11,6 +11,8 @@ use weir_net::{
     netns::Netns,
 };
 
+use crate::kernel::Maps;
+
 /// The node's own namespace.
 pub struct Host {
     pub netns: Netns,
@@ -39,6 +41,8 @@ pub struct Site<'a> {
     pub netns: Netns,
     pub netlink: Netlink,
     pub link: Link,
+    /// Whether this record has yet to be given a slot.
+    pub is_new: bool,
     host_end: Option<HostEnd>,
 }
 
@@ -51,23 +55,20 @@ pub struct End<'a> {
 }
 
 impl<'a> Site<'a> {
-    /// Finds the interface by name the first time, and by the index in `owner`
+    /// Finds the interface by name the first time, and by the index in `maps`
     /// from then on: a pod must not shed its limit by renaming links.
-    pub fn open(
-        host: &'a Host,
-        netns: Netns,
-        record: &Record,
-        owner: Option<Owner>,
-    ) -> Result<Self> {
+    pub fn open(host: &'a Host, maps: &Maps, netns: Netns, record: &Record) -> Result<Self> {
+        let owner = (maps.slot(record.id()).and_then(|slot| maps.owner(slot)))
+            .filter(|owner| owner.created_micros == record.created_micros);
         let netlink = netns.netlink()?;
-        let link = match owner.filter(|owner| owner.created_micros == record.created_micros) {
+        let link = match owner {
             Some(owner) => netlink.link_by_index(IfIndex(owner.ifindex))?,
             None => netlink.link_by_name(record.interface.as_str())?,
         };
         let link =
             link.with_context(|| format!("the pod has no interface {}", record.interface))?;
         let host_end = ends::host_end(&host.netlink, &netns, &netlink, &link)?;
-        Ok(Self { host, netns, netlink, link, host_end })
+        Ok(Self { host, netns, netlink, link, is_new: owner.is_none(), host_end })
     }
 
     pub fn owner(&self, record: &Record) -> Owner {

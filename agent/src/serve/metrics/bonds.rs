@@ -5,23 +5,14 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use weir_api::bond_status::{BondStatus, Datapath, LinkState, LinkStatus};
 
-use super::metrics::{Labels, Page};
-
-fn with<'a>(labels: &Labels<'a>, name: &'static str, value: &'a str) -> Labels<'a> {
-    [labels.as_slice(), &[(name, value)]].concat()
-}
+use super::page::{Labels, Page, pod_labels, with};
 
 pub fn add(page: &mut Page, bonds: &[BondStatus]) -> Result<()> {
     // Of a pod's old and new sandbox, the later one stays.
     let mut users = BTreeMap::new();
     for bond in bonds {
         for user in &bond.attachments {
-            let labels: Labels<'_> = vec![
-                ("namespace", &user.namespace),
-                ("pod", &user.pod),
-                ("interface", user.interface.as_str()),
-                ("network", user.network.as_str()),
-            ];
+            let labels = pod_labels(&user.namespace, &user.pod, &user.interface, &user.network);
             users.insert(labels, (bond, user));
         }
     }

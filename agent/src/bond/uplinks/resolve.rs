@@ -11,7 +11,7 @@ use weir_api::{
 use weir_dataplane::bond::{MAX_SEATS, Seat};
 use weir_net::link::IfIndex;
 
-use super::facts::Facts;
+use crate::bond::facts::Facts;
 
 /// The Node's annotation, or else the config's list.
 pub fn selectors(

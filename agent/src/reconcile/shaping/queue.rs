@@ -10,7 +10,7 @@ use weir_net::tc::{
     qdisc,
 };
 
-use super::site::End;
+use crate::site::End;
 
 /// Below this rate `htb` can owe seconds for one packet, and a class keeps its
 /// debt when the rate is raised.
