@@ -125,13 +125,17 @@ impl Reconciler {
     /// Does the work of a DEL that never came, as far as the agent can. The
     /// runtime's own IPAM lease is left to its DEL or GC.
     fn sweep(&mut self, record: &Record) {
+        let run_dir = self.dirs.run();
+        // A DEL has come after all, since the records were last listed.
+        if matches!(run_dir.record(record.id()).try_exists(), Ok(false)) {
+            return self.drop_attachment(record.id());
+        }
         info!(pod = %record.pod_name(), interface = %record.interface, "sweeping: the namespace is gone");
         self.drop_attachment(record.id());
         for error in teardown::unwire(record) {
             warn!(pod = %record.pod_name(), "cannot clean up: {error}");
         }
         // A new ADD may have reused the container ID since this one was read.
-        let run_dir = self.dirs.run();
         let is_same = run_dir
             .load_record(record.id())
             .is_ok_and(|stored| stored.is_some_and(|stored| stored.netns == record.netns));
