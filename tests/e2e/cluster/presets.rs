@@ -43,7 +43,11 @@ pub fn render() -> Result<()> {
     ensure!(text.contains("honorLabels: true") && text.contains("alert: Weir"), "{text}");
     ensure!(!text.contains("prometheus.io/scrape"), "the agent would be scraped twice");
 
-    for (values, message) in [("preset=k4s", "use one of"), ("cni.bindirs={/a}", "bindirs")] {
+    for (values, message) in [
+        ("preset=k4s", "use one of"),
+        ("cni.bindirs={/a}", "bindirs"),
+        ("metrics.alerts.enabeld=true", "enabeld"),
+    ] {
         let error = template(values).err().context(values)?.to_string();
         ensure!(error.matches(message).count() > usize::from(values.contains(message)), "{error}");
     }

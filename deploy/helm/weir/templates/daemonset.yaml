@@ -78,17 +78,10 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/weir, readOnly: true}
             - {name: run, mountPath: /run/weir}
-            {{- if .Values.config.networks }}
-            # The agent gives a lost pod's addresses back, and host-local keeps them here.
-            - {name: ipam, mountPath: /var/lib/cni}
-            {{- end }}
             - {name: state, mountPath: {{ quote .Values.paths.stateDir }}}
             {{- include "weir.nodeMounts" . | nindent 12 }}
       volumes:
         - {name: config, configMap: {name: {{ $name }}}}
         - {name: run, hostPath: {path: /run/weir, type: DirectoryOrCreate}}
-        {{- if .Values.config.networks }}
-        - {name: ipam, hostPath: {path: /var/lib/cni, type: DirectoryOrCreate}}
-        {{- end }}
         - {name: state, hostPath: {path: {{ quote .Values.paths.stateDir }}, type: DirectoryOrCreate}}
         {{- include "weir.nodeVolumes" . | nindent 8 }}
