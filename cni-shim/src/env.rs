@@ -48,7 +48,7 @@ impl Key {
     }
 
     pub fn is_primary(&self) -> bool {
-        self.interface.as_str() == "eth0"
+        self.interface.is_primary()
     }
 }
 

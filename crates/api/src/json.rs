@@ -32,7 +32,6 @@ pub struct Object<'a> {
     entries: Vec<(String, &'a RawValue)>,
 }
 
-/// Keeps duplicates, in their order.
 struct Entries;
 
 impl<'a> de::Visitor<'a> for Entries {
@@ -50,7 +49,8 @@ impl<'a> de::Visitor<'a> for Entries {
     }
 }
 
-fn entries(text: &str) -> serde_json::Result<Vec<(String, &RawValue)>> {
+/// An object's members, in order and with duplicates, their values unparsed.
+pub fn entries(text: &str) -> serde_json::Result<Vec<(String, &RawValue)>> {
     let mut parser = serde_json::Deserializer::from_str(text);
     // Going through `deserialize_any` would repeat a long string in the error.
     if !text.trim_start().starts_with('{') {

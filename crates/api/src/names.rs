@@ -114,6 +114,13 @@ checked_name!(
     "an interface name: 1 to 15 bytes, without '/', ':', '%', white space or control characters"
 );
 
+impl IfName {
+    /// Every CRI runtime calls the pod's first interface `eth0`.
+    pub fn is_primary(&self) -> bool {
+        self.0 == "eth0"
+    }
+}
+
 /// Names an attachment in files and pins: a digest of its container ID and
 /// interface name, so that neither ever becomes part of a path.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

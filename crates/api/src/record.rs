@@ -52,9 +52,8 @@ impl Record {
         AttachmentId::new(&self.container_id, &self.interface)
     }
 
-    /// Every CRI runtime calls the pod's first interface `eth0`.
     pub fn is_primary(&self) -> bool {
-        self.interface.as_str() == "eth0"
+        self.interface.is_primary()
     }
 
     /// The pod, or else the container ID in no namespace.

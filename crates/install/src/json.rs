@@ -1,8 +1,8 @@
 //! Finds the plugins of a conflist in its text.
 
-use std::{fmt, ops::Range};
+use std::ops::Range;
 
-use serde::{Deserialize, Deserializer, de};
+use serde::Deserialize;
 use serde_json::{Map, Value, value::RawValue};
 use weir_api::text::without_bom;
 
@@ -13,7 +13,7 @@ pub struct Members<'a>(Vec<(String, &'a RawValue)>);
 
 impl<'a> Members<'a> {
     pub fn parse(text: &'a str) -> Result<Self, ConfigError> {
-        Ok(serde_json::from_str(without_bom(text))?)
+        Ok(Self(weir_api::json::entries(without_bom(text))?))
     }
 
     /// As runtimes read it: in any letter case, and the last duplicate wins.
@@ -36,27 +36,6 @@ impl<'a> Members<'a> {
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, &'a RawValue)> {
         self.0.iter().map(|(key, raw)| (key.as_str(), *raw))
-    }
-}
-
-impl<'de> Deserialize<'de> for Members<'de> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Visitor;
-
-        impl<'de> de::Visitor<'de> for Visitor {
-            type Value = Members<'de>;
-
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("an object")
-            }
-
-            fn visit_map<A: de::MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-                let members = std::iter::from_fn(|| map.next_entry().transpose());
-                members.collect::<Result<_, _>>().map(Members)
-            }
-        }
-
-        deserializer.deserialize_map(Visitor)
     }
 }
 

@@ -99,9 +99,9 @@ fn a_config_that_cannot_take_the_entry_is_refused_with_the_reason() {
     let later = r#"{"type":"ptp"},{"type":"weir","installer":{"version":2}}"#;
     for (text, reason) in [
         (CALICO[..90].to_owned(), "EOF"),
-        ("[]".into(), "expected an object"),
+        ("[]".into(), "not a JSON object"),
         (list_of(""), r#"no "plugins""#),
-        (list_of("7"), "expected an object"),
+        (list_of("7"), "not a JSON object"),
         (list_of(later), "format version 2"),
         (CALICO.replace("0.3.1", "0.2.0"), r#"cniVersion is "0.2.0""#),
         (CALICO.replace("cniVersion", "x"), r#"no "cniVersion""#),

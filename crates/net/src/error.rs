@@ -37,3 +37,11 @@ impl fmt::Display for NetError {
 }
 
 impl std::error::Error for NetError {}
+
+/// A change that fails with one of the `harmless` errors was not needed.
+pub(crate) fn unless(harmless: &[Errno], result: Result<impl Sized>) -> Result<()> {
+    match result {
+        Err(error) if !harmless.iter().any(|errno| error.is(*errno)) => Err(error),
+        _ => Ok(()),
+    }
+}

@@ -15,10 +15,11 @@ use rtnetlink::{
         nsid::{NsidAttribute, NsidMessage},
     },
 };
-use weir_api::names::Mac;
+use weir_api::names::{IfName, Mac};
 
 use crate::{
-    Result,
+    NetError, Result,
+    error::unless,
     netlink::{self, Body, Netlink},
     netns::Netns,
 };
@@ -59,7 +60,6 @@ pub struct Link {
     pub mtu: u32,
     /// Administratively up.
     pub up: bool,
-    pub carrier: bool,
     /// The bridge or bond that the link belongs to.
     pub controller: Option<IfIndex>,
     /// A veth's other end, or a macvlan's or VLAN's parent.
@@ -100,7 +100,6 @@ impl Link {
                 libc::IFLA_IFALIAS => link.alias = netlink::text(value),
                 libc::IFLA_ADDRESS => link.mac = value.try_into().ok().map(Mac),
                 libc::IFLA_MTU => link.mtu = number.unwrap_or_default(),
-                libc::IFLA_CARRIER => link.carrier = value == [1],
                 libc::IFLA_MASTER => link.controller = number.map(IfIndex),
                 libc::IFLA_LINK => link.peer = number.filter(|index| *index != 0).map(IfIndex),
                 libc::IFLA_LINK_NETNSID => link.peer_netns = number.map(NetnsId),
@@ -133,6 +132,12 @@ impl Netlink {
         self.get_link(&name, LinkUnspec::new_with_name(name).build())
     }
 
+    /// A link that has to be there.
+    pub fn existing_link(&self, name: &IfName) -> Result<Link> {
+        (self.link_by_name(name.as_str())?)
+            .ok_or_else(|| NetError::new(format_args!("read link {name}"), Errno::ENODEV))
+    }
+
     pub fn link_by_index(&self, index: IfIndex) -> Result<Option<Link>> {
         self.get_link(&index, change(index).build())
     }
@@ -159,13 +164,17 @@ impl Netlink {
         self.request(action, RouteNetlinkMessage::SetLink(message), 0).map(drop)
     }
 
+    pub fn set_up(&self, link: &Link) -> Result<()> {
+        self.set_link(format_args!("bring {} up", link.name), change(link.index).up().build())
+    }
+
     /// A link that is already gone is no error.
     pub fn delete_link(&self, link: &Link) -> Result<()> {
         let message = RouteNetlinkMessage::DelLink(change(link.index).build());
-        match self.request(format_args!("delete link {}", link.name), message, 0) {
-            Err(error) if error.is(Errno::ENODEV) => Ok(()),
-            other => other.map(drop),
-        }
+        unless(
+            &[Errno::ENODEV],
+            self.request(format_args!("delete link {}", link.name), message, 0),
+        )
     }
 
     /// What this socket's namespace calls `other`, if any link has made it

@@ -13,7 +13,7 @@ use rtnetlink::{
     },
 };
 
-use crate::{Result, address::family, link::Link, netlink::Netlink};
+use crate::{Result, address::family, error::unless, link::Link, netlink::Netlink};
 
 /// Just before the main table's rule.
 const RULE_PRIORITY: u32 = 32000;
@@ -71,13 +71,6 @@ fn rule_message(family: AddressFamily, table: u32) -> RuleMessage {
     message
 }
 
-fn unless(errno: Errno, result: Result<impl Sized>) -> Result<()> {
-    match result {
-        Err(error) if !error.is(errno) => Err(error),
-        _ => Ok(()),
-    }
-}
-
 impl Netlink {
     /// Goes behind any other route to its destination, so that a second
     /// interface may bring a default route too.
@@ -86,7 +79,7 @@ impl Netlink {
         let action = format_args!("add the route to {}{via} on {}", route.destination, link.name);
         let message = RouteNetlinkMessage::NewRoute(route.message(link));
         // When appending, only the very same route gives EEXIST.
-        unless(Errno::EEXIST, self.request(action, message, NLM_F_CREATE | NLM_F_APPEND))
+        unless(&[Errno::EEXIST], self.request(action, message, NLM_F_CREATE | NLM_F_APPEND))
     }
 
     /// Has `table` route the traffic from `source`.
@@ -96,7 +89,7 @@ impl Netlink {
         message.attributes.push(RuleAttribute::Source(source));
         let action = format_args!("add the rule from {source} to table {table}");
         let message = RouteNetlinkMessage::NewRule(message);
-        unless(Errno::EEXIST, self.request(action, message, NLM_F_CREATE | NLM_F_EXCL))
+        unless(&[Errno::EEXIST], self.request(action, message, NLM_F_CREATE | NLM_F_EXCL))
     }
 
     /// Deletes every rule that [`Netlink::add_rule`] made for `table`.

@@ -23,6 +23,10 @@ use crate::{
 /// The length of `struct tcmsg`.
 const HEADER_LEN: usize = 20;
 
+const TCA_ACT_KIND: u16 = 1;
+const TCA_ACT_OPTIONS: u16 = 2;
+const TCA_MIRRED_PARMS: u16 = 2;
+
 /// A message about the object `handle` under `parent`. `kind` comes with its
 /// encoded options, which rtnetlink has no types for.
 fn message(link: IfIndex, parent: u32, handle: u32, kind: Option<(&str, Vec<u8>)>) -> TcMessage {

@@ -2,19 +2,13 @@
 
 use std::os::fd::{AsFd, AsRawFd};
 
-use nix::errno::Errno;
 use rtnetlink::{
     LinkMessageBuilder, LinkUnspec, LinkVeth,
     packet_route::link::{InfoData, InfoKind, InfoVeth},
 };
 use weir_api::names::{AttachmentId, IfName, Mac};
 
-use crate::{
-    NetError, Result,
-    link::{self, Link},
-    netlink::Netlink,
-    netns::Netns,
-};
+use crate::{Result, link::Link, netlink::Netlink, netns::Netns};
 
 /// The name of the pair's other end: a routed attachment's host end, or a
 /// bond's port. It follows from the ID so that DEL finds it with no record.
@@ -59,15 +53,5 @@ impl Netlink {
         let message = outer.set_info_data(InfoData::Veth(InfoVeth::Peer(peer.build()))).build();
         self.add_link(format_args!("make the veth pair {} and {name}", inner.name), message)?;
         self.existing_link(&name)
-    }
-
-    /// A link that has to be there.
-    pub fn existing_link(&self, name: &IfName) -> Result<Link> {
-        (self.link_by_name(name.as_str())?)
-            .ok_or_else(|| NetError::new(format_args!("read link {name}"), Errno::ENODEV))
-    }
-
-    pub fn set_up(&self, link: &Link) -> Result<()> {
-        self.set_link(format_args!("bring {} up", link.name), link::change(link.index).up().build())
     }
 }

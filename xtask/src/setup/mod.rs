@@ -1,4 +1,4 @@
-//! `cargo xtask setup`: getting the tools that the other commands need.
+//! Getting the tools that the commands need.
 
 pub mod apt;
 pub mod cache;

@@ -8,15 +8,16 @@ use rtnetlink::{
     packet_route::{RouteNetlinkMessage, tc::TcMessage},
 };
 
-use super::{HEADER_LEN, message, nested, qdisc};
+use super::{HEADER_LEN, TCA_ACT_KIND, TCA_ACT_OPTIONS, TCA_MIRRED_PARMS, message, nested, qdisc};
 use crate::{
     Result,
+    error::unless,
     link::IfIndex,
     netlink::{self, Body, Netlink},
 };
 
 /// What the name of each of Weir's filters starts with.
-pub const NAME_PREFIX: &str = "weir_";
+const NAME_PREFIX: &str = "weir_";
 
 const TCA_BPF_ACT: u16 = 1;
 const TCA_BPF_FD: u16 = 6;
@@ -51,9 +52,6 @@ pub enum Action {
 
 /// An action list with one `mirred` redirect.
 fn mirred(target: IfIndex) -> Vec<u8> {
-    const TCA_ACT_KIND: u16 = 1;
-    const TCA_ACT_OPTIONS: u16 = 2;
-    const TCA_MIRRED_PARMS: u16 = 2;
     const TC_ACT_STOLEN: u32 = 4;
     const TCA_EGRESS_REDIR: u32 = 1;
     // `struct tc_mirred`: index, capab, action, refcnt, bindcnt, eaction, ifindex.
@@ -166,10 +164,7 @@ impl Netlink {
 
     pub fn delete_filter(&self, link: IfIndex, side: Side, filter: &Filter) -> Result<()> {
         let message = bpf_message(link, side, filter.priority, filter.handle, Vec::new());
-        match self.request("delete a BPF filter", RouteNetlinkMessage::DelTrafficFilter(message), 0)
-        {
-            Err(error) if error.is(Errno::ENOENT) || error.is(Errno::ENODEV) => Ok(()),
-            other => other.map(drop),
-        }
+        let deletion = RouteNetlinkMessage::DelTrafficFilter(message);
+        unless(&[Errno::ENOENT, Errno::ENODEV], self.request("delete a BPF filter", deletion, 0))
     }
 }

@@ -9,6 +9,7 @@ use rtnetlink::{
 use super::{HEADER_LEN, message};
 use crate::{
     Result,
+    error::unless,
     link::IfIndex,
     netlink::{self, Netlink},
 };
@@ -66,9 +67,7 @@ impl Netlink {
 
     pub fn delete_qdisc(&self, link: IfIndex, parent: u32) -> Result<()> {
         let deletion = RouteNetlinkMessage::DelQueueDiscipline(message(link, parent, 0, None));
-        match self.request(format_args!("delete the qdisc of link {link}"), deletion, 0) {
-            Err(error) if error.is(Errno::ENOENT) || error.is(Errno::ENODEV) => Ok(()),
-            other => other.map(drop),
-        }
+        let action = format_args!("delete the qdisc of link {link}");
+        unless(&[Errno::ENOENT, Errno::ENODEV], self.request(action, deletion, 0))
     }
 }

@@ -5,7 +5,9 @@
 
 use rtnetlink::packet_route::RouteNetlinkMessage;
 
-use super::{HEADER_LEN, filter::Side, message, qdisc};
+use super::{
+    HEADER_LEN, TCA_ACT_KIND, TCA_ACT_OPTIONS, TCA_MIRRED_PARMS, filter::Side, message, qdisc,
+};
 use crate::{
     Result,
     link::{IfIndex, Link},
@@ -18,9 +20,6 @@ const IFB_PREFIX: &str = "bwp";
 const CALICO_PREFIX: &str = "cali";
 
 const TCA_U32_ACT: u16 = 7;
-const TCA_ACT_KIND: u16 = 1;
-const TCA_ACT_OPTIONS: u16 = 2;
-const TCA_MIRRED_PARMS: u16 = 2;
 /// Where `struct tc_mirred` has its `ifindex`.
 const MIRRED_IFINDEX: std::ops::Range<usize> = 24..28;
 
