@@ -10,9 +10,8 @@ use std::{
 };
 
 use weir_api::{protocol::Request, status::Listing};
-use weir_tests::{agent, http, prelude::*, sandbox::scratch, traffic::Route};
+use weir_tests::{agent, prelude::*, prometheus, sandbox::scratch, traffic::Route};
 
-const PROMETHEUS: &str = "127.0.0.1:9090";
 const SENT: &str = "weir_pod_transmit_bytes_total";
 const RECEIVED: &str = "weir_pod_receive_bytes_total";
 
@@ -98,8 +97,7 @@ fn prometheus_rate_agrees_with_bytes_received() -> Result<()> {
     // A window that just holds both scrapes leaves nothing to extrapolate.
     let window = (after - before) * 1e3 + 2.0;
     for (series, bytes) in [(sent, tcp_bytes), (received, udp_bytes)] {
-        let answer = query(&format!("rate({series}[{window:.0}ms]@{after})"))?;
-        let rate: f64 = answer["value"][1].as_str().context("no rate")?.parse()?;
+        let rate = value_of(&format!("rate({series}[{window:.0}ms]@{after})"))?;
         let expected = bytes / (after - before);
         ensure!((rate / expected - 1.0).abs() < 0.03, "{series}: {rate} B/s, not {expected}");
     }
@@ -112,26 +110,21 @@ fn start_prometheus() -> Result<Daemon> {
         "scrape_interval": "500ms",
         "static_configs": [{"targets": [agent::ADDRESS]}],
     });
-    let config = scratch("prometheus.yaml");
-    fs::write(&config, json!({"scrape_configs": [job]}).to_string())?;
-    let mut command = Command::new("prometheus");
-    command.arg("--config.file").arg(config).args(["--web.listen-address", PROMETHEUS]);
-    Daemon::spawn("prometheus", command.arg("--storage.tsdb.path").arg(scratch("tsdb")))
+    prometheus::start(&json!({"scrape_configs": [job]}))
 }
 
-/// The first series of the answer.
-fn query(expression: &str) -> Result<Value> {
-    let encoded: String = expression.bytes().map(|byte| format!("%{byte:02x}")).collect();
-    let body = http::get(PROMETHEUS, &format!("/api/v1/query?query={encoded}"))?.success()?;
-    Ok(serde_json::from_str::<Value>(&body)?["data"]["result"][0].clone())
+/// The value of the answer's first series.
+fn value_of(expression: &str) -> Result<f64> {
+    let series = prometheus::query(expression)?;
+    let value = series.first().and_then(|series| series["value"][1].as_str());
+    Ok(value.with_context(|| format!("{expression} has no value"))?.parse()?)
 }
 
 /// Waits for a scrape that starts after this call, and returns its time.
 fn next_scrape(series: &str) -> Result<f64> {
     let now = SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs_f64();
     eventually("Prometheus scrapes the agent", || {
-        let answer = query(&format!("timestamp({series})"))?;
-        let time: f64 = answer["value"][1].as_str().context("no sample")?.parse()?;
+        let time = value_of(&format!("timestamp({series})"))?;
         ensure!(time > now, "the last sample is from {time}");
         Ok(time)
     })

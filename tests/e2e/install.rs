@@ -26,12 +26,6 @@ pub fn plugin_types(path: &str) -> Result<Vec<String>> {
     Ok(plugins.iter().filter_map(|plugin| plugin["type"].as_str().map(str::to_owned)).collect())
 }
 
-pub fn ensure_limited(from: &Ns, to: &Ns, limit: f64) -> Result<()> {
-    let rate = Tcp::lasting(secs(2)).run(from.to(to))?.received.mean();
-    ensure!(rate > 0.0 && rate < 1.15 * limit, "{rate:.0} bit/s under a limit of {limit}");
-    Ok(())
-}
-
 /// The named network namespace has no qdisc, filter or ifb of a shaper.
 pub fn ensure_no_shaper(namespace: &str) -> Result<()> {
     let show = |tool, args: &[&str]| Command::new(tool).args(["-n", namespace]).args(args).text();

@@ -14,7 +14,7 @@ use weir_tests::{
     sandbox::{mount_new, scratch},
 };
 
-use crate::install::{ensure_limited, plugin_types};
+use crate::install::plugin_types;
 
 const UNIT: &str = "/usr/lib/systemd/system/weir-agent.service";
 
@@ -58,7 +58,9 @@ fn limit_a_pod(node: &Node, agent: Command) -> Result<()> {
     node.start_agent_with(Agent(agent))?;
     let mut pod = Pod::new("web")?.egress("10M");
     node.add(&Conflist::chained(), &mut pod)?;
-    ensure_limited(&pod, &node.peer()?, 10e6)
+    let rate = Tcp::lasting(secs(2)).run(pod.to(&node.peer()?))?.received.mean();
+    ensure!(rate > 0.0 && rate < 11.5e6, "{rate:.0} bit/s under a limit of 10M");
+    Ok(())
 }
 
 fn the_deb_limits_a_pod_and_leaves_nothing() -> Result<()> {

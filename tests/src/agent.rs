@@ -53,7 +53,7 @@ impl Agent {
     }
 }
 
-pub fn config_path() -> PathBuf {
+fn config_path() -> PathBuf {
     sandbox::scratch("config.yaml")
 }
 

@@ -32,6 +32,7 @@ pub mod node;
 pub mod ns;
 pub mod pod;
 pub mod process;
+pub mod prometheus;
 pub mod sandbox;
 pub mod shaper;
 pub mod stats;

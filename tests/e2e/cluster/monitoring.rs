@@ -2,15 +2,18 @@
 
 use std::{fs, process::Command};
 
-use weir_tests::{cluster::tools_pod, http, prelude::*, sandbox::scratch};
+use weir_tests::{
+    cluster::tools_pod,
+    prelude::*,
+    prometheus::{self, api, query},
+    sandbox::scratch,
+};
 
 use super::{
     iperf::Transfer,
     release::{EGRESS, Release},
 };
 use crate::packages::packaged;
-
-const ADDRESS: &str = "127.0.0.1:9090";
 
 pub fn every_query_runs_and_series_end_with_their_pod(release: &Release) -> Result<()> {
     let _prometheus = start(release)?;
@@ -74,11 +77,7 @@ fn start(release: &Release) -> Result<Daemon> {
         "scrape_configs":
             [{"job_name": "pods", "honor_labels": true, "static_configs": targets(release)?}],
     });
-    fs::write(scratch("prometheus.json"), config.to_string())?;
-    let mut command = release.command("prometheus");
-    command.arg("--config.file").arg(scratch("prometheus.json"));
-    command.args(["--storage.tsdb.path=prometheus", "--web.listen-address", ADDRESS]);
-    Daemon::spawn("prometheus", &mut command)
+    prometheus::start(&config)
 }
 
 /// The pods that ask to be scraped, labelled as Kubernetes discovery would.
@@ -100,15 +99,4 @@ fn wait_for_series(expression: &str) -> Result<()> {
         ensure!(!query(expression)?.is_empty(), "no series");
         Ok(())
     })
-}
-
-fn query(expression: &str) -> Result<Vec<Value>> {
-    let encoded: String = expression.bytes().map(|byte| format!("%{byte:02x}")).collect();
-    let data = api(&format!("/api/v1/query?query={encoded}"))?;
-    data["result"].as_array().cloned().context("no result")
-}
-
-fn api(path: &str) -> Result<Value> {
-    let mut reply: Value = serde_json::from_str(&http::get(ADDRESS, path)?.success()?)?;
-    Ok(reply["data"].take())
 }

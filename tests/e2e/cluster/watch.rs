@@ -14,7 +14,8 @@ use weir_tests::{
     prelude::*,
 };
 
-const EGRESS: &str = "kubernetes.io/egress-bandwidth";
+use super::release::EGRESS;
+
 const CONNECTED: &str = "weir_agent_kubernetes_connected";
 
 struct World {

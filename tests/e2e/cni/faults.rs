@@ -171,7 +171,7 @@ fn a_full_or_read_only_run_dir_harms_no_other_pod() -> Result<()> {
 fn a_failing_ipam_plugin_strands_nothing() -> Result<()> {
     let (node, mut pod) = (Node::new()?, Pod::new("web")?);
     let before = Inventory::take(&node, &[&pod])?;
-    let mut list = Conflist::routed().with(json!({"ipamTimeout": 1}));
+    let mut list = Conflist::routed();
     list.plugins[0]["ipam"]["type"] = json!("faulty");
     let unreachable = r#"echo '{"ips":[{"address":"10.0.0.2/24"}],"routes":[{"dst":"10.1.0.0/16","gw":"10.7.7.7"}]}'"#;
     // Each takes a real lease before it fails.

@@ -66,13 +66,13 @@ fn limits_are_set_and_shown_beside_live_rates() -> Result<()> {
             (4e6..5.5e6).contains(&rate) && egress["limitBitsPerSecond"] == 5_000_000,
             "{egress}"
         );
-        // The busy pod comes first in `top`, and last in `list`.
-        for (args, line, columns) in [("list", 2, [5, 6]), ("top -c 1 -i 0.5", 2, [5, 6])] {
+        // The busy pod comes last in `list`, and first in `top`, whose heading has a line more.
+        for args in ["list", "top -c 1 -i 0.5"] {
             let text = node.weirctl(args)?;
             let cells: Vec<_> =
-                text.lines().nth(line).unwrap_or_default().split_whitespace().collect();
+                text.lines().nth(2).unwrap_or_default().split_whitespace().collect();
             ensure!(cells.first() == Some(&"default/web"), "{text}");
-            let [rate, limit] = columns.map(|column| cells[column]);
+            let (rate, limit) = (cells[5], cells[6]);
             let megabits: f64 = rate.trim_end_matches('M').parse()?;
             ensure!((4.0..5.5).contains(&megabits) && limit == "5M", "{text}");
         }
