@@ -12,19 +12,27 @@ use weir_tests::{
     lan::Nic,
     stats,
     traffic::{Flood, Numbered, Tcp},
-    wait::secs,
+    wait::{millis, secs},
 };
 
 use super::{Bench, Driver, Subject, outage::probing};
 use crate::{
     report::{Bound, Target},
-    table::{Table, figure},
+    table::{Table, figure, spread},
 };
 
 const PACKETS: usize = 10_000;
 const SWITCHES: u64 = 10;
-const REPEATS: usize = 3;
-const TABLE: Table = Table(&[("bond", -10), ("TCP Gbit/s", 10), ("64-byte kpps", 12)]);
+/// Many short runs, so that both bonds of a repeat meet the machine at one speed.
+const REPEATS: usize = 31;
+const RUN_TIME: Duration = millis(300);
+const TABLE: Table = Table(&[
+    ("bond", -10),
+    ("TCP Gbit/s", 10),
+    ("min-max", 13),
+    ("64-byte kpps", 12),
+    ("min-max", 13),
+]);
 
 impl Bench<'_> {
     pub(super) fn busy(&mut self) -> Result<Value> {
@@ -81,34 +89,48 @@ impl Bench<'_> {
 
     pub(super) fn throughput(&mut self) -> Result<Value> {
         let drivers = [Driver::Weir, Driver::Kernel(100)];
-        let drivers = &drivers[..1 + usize::from(self.has_driver)];
-        let mut runs = vec![[Vec::new(), Vec::new()]; drivers.len()];
-        TABLE.header();
-        for _ in 0..REPEATS {
-            for (driver, [bulk, small]) in drivers.iter().zip(&mut runs) {
-                let [bits, packets] =
-                    self.with_pod((*driver, Nic::Veth), json!({}), |it| self.rates(it))?;
-                TABLE.row([driver.label(), figure(bits / 1e9), figure(packets / 1e3)]);
-                bulk.push(bits);
-                small.push(packets);
+        let runs = self.with_pod((drivers[0], Nic::Veth), json!({}), |weir| {
+            if !self.has_driver {
+                return self.take_turns(&[weir]);
             }
+            self.with_pod((drivers[1], Nic::Veth), json!({}), |it| self.take_turns(&[weir, it]))
+        })?;
+        TABLE.header();
+        for (driver, [bulk, small]) in drivers.iter().zip(&runs) {
+            let cells = [(bulk, 1e9), (small, 1e3)].map(|(rates, unit)| {
+                let rates: Vec<_> = rates.iter().map(|rate| rate / unit).collect();
+                [figure(stats::median(&rates)), spread(&rates)]
+            });
+            TABLE.row([driver.label()].into_iter().chain(cells.into_iter().flatten()));
         }
         if let [weir, kernel] = &runs[..] {
             for (index, case) in ["bulk TCP", "64-byte packets"].into_iter().enumerate() {
-                let ratio = stats::median(&weir[index]) / stats::median(&kernel[index]);
+                let pairs = weir[index].iter().zip(&kernel[index]);
+                let ratios: Vec<_> = pairs.map(|(weir, kernel)| weir / kernel).collect();
                 let what = "Throughput over the kernel bond's";
-                self.targets.push(Target::new(what, case, ratio, Bound::AtLeast(0.9)));
+                self.targets.push(Target::median(what, case, &ratios, Bound::AtLeast(0.9)));
             }
         }
         let describe = |(driver, [bulk, small]): (_, [Vec<f64>; 2])| json!({"driver": driver, "tcpBitsPerSecond": bulk, "smallPacketsPerSecond": small});
         Ok(drivers.iter().zip(runs).map(describe).collect())
     }
 
-    /// TCP's bits, and small packets, per second.
-    fn rates(&self, Subject { pod, .. }: &Subject) -> Result<[f64; 2]> {
-        let route = pod.to(&self.lan.peer);
-        let tcp = Tcp::lasting(secs(3)).run(route)?;
-        let flood = Flood::new(10e9, secs(3)).size(64).run(route)?;
-        Ok([tcp.received.mean_after_first(), flood.received.mean_after_first() / 8.0 / 64.0])
+    /// For each pod, TCP's bits and small packets per second in each repeat. The
+    /// runs that are compared are next to each other, and go first in turn.
+    fn take_turns(&self, subjects: &[&Subject]) -> Result<Vec<[Vec<f64>; 2]>> {
+        let mut runs = vec![[Vec::new(), Vec::new()]; subjects.len()];
+        let routes = subjects.iter().map(|it| it.pod.to(&self.lan.peer));
+        let mut turns: Vec<_> = routes.zip(&mut runs).collect();
+        for _ in 0..REPEATS {
+            for (route, [bulk, _]) in &mut turns {
+                bulk.push(Tcp::lasting(RUN_TIME).run(*route)?.received.mean());
+            }
+            for (route, [_, small]) in &mut turns {
+                let flood = Flood::new(10e9, RUN_TIME).size(64).run(*route)?;
+                small.push(flood.received.mean() / 8.0 / 64.0);
+            }
+            turns.reverse();
+        }
+        Ok(runs)
     }
 }
