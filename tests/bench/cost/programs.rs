@@ -1,108 +1,125 @@
 //! Each program's size to the verifier, and the time that it takes for a small
-//! UDP packet under `BPF_PROG_TEST_RUN`, with warm caches.
+//! UDP packet: under `BPF_PROG_TEST_RUN`, with warm caches, wherever a made-up
+//! packet can take the real path.
 
-use std::fs;
+mod bonds;
+mod live;
+mod loaded;
+mod test_run;
 
-use anyhow::{Context, Result, ensure};
-use aya::{
-    maps::MapInfo,
-    programs::{ProgramInfo, SchedClassifier, TestRun, TestRunOptions, loaded_programs},
-};
+use anyhow::{Context, Result};
+use serde::Serialize;
 use serde_json::{Value, json};
-use weir_dataplane::maps::{self, Hook};
-use weir_tests::{conflist::Conflist, cores, node::Node, pod::Pod, stats};
+use weir_dataplane::maps::Hook;
+use weir_tests::{conflist::Conflist, lan::Lan, node::Node, pod::Pod, stats};
 
+use self::{
+    loaded::Loaded,
+    test_run::{Frame, Verdict},
+};
 use crate::table::{Table, figure, spread};
 
 /// Above what a program can be fed in a loop.
 const LIMIT: &str = "100G";
 const ROUNDS: usize = 21;
-const RUNS_IN_A_ROUND: u32 = 10_000;
-const TC_ACT_SHOT: u32 = 2;
+/// The shaper's cases.
+const NO_LIMIT: &str = "no limit";
+const LIMITED: &str = "limited";
 
 /// A made-up packet has not passed the host end, so under a limit `PodIn` takes
 /// its long path, and shapes. That changes the attachment, so it goes last.
-const TIMED: [Hook; 4] = [Hook::PodOut, Hook::HostIn, Hook::HostOut, Hook::PodIn];
+const SHAPER: [Hook; 4] = [Hook::PodOut, Hook::HostIn, Hook::HostOut, Hook::PodIn];
 
 const TABLE: Table = Table(&[
     ("program", -16),
     ("verified", 8),
-    ("no limit ns", 11),
-    ("min-max", 11),
-    ("limited ns", 10),
-    ("min-max", 11),
+    ("case", -20),
+    ("method", -8),
+    ("ns", 6),
+    ("min-max", 13),
 ]);
 
+#[derive(Debug, Clone, Copy, Serialize)]
+#[serde(rename_all = "camelCase")]
+enum Method {
+    TestRun,
+    /// The kernel's statistics, of real packets or events.
+    Live,
+}
+
+/// One way through one program.
+#[derive(Serialize)]
+struct Timing {
+    #[serde(skip)]
+    program: &'static str,
+    case: &'static str,
+    method: Method,
+    /// Of one run, in each round.
+    nanos: Vec<f64>,
+}
+
 pub fn measure(node: &Node) -> Result<Value> {
-    let free = time_hooks(node, Pod::new("free")?)?;
-    let limited = time_hooks(node, Pod::new("web")?.egress(LIMIT).ingress(LIMIT))?;
+    // An uplink needs an agent that started with a node config.
+    node.stop_agent()?;
+    node.write_config("{}")?;
+    node.start_agent()?;
+    let (lan, limited) = (Lan::new()?, Pod::new("web")?.egress(LIMIT).ingress(LIMIT));
+    let timings = [
+        shaper(node, NO_LIMIT, Pod::new("free")?)?,
+        shaper(node, LIMITED, limited)?,
+        live::queue(node, &lan)?,
+        bonds::own_links(node, &lan)?,
+        live::tracers(node, &lan)?,
+        bonds::uplink(node, &lan)?,
+    ];
     TABLE.header();
     let mut all = Vec::new();
     for program in Loaded::find(node)?.programs {
         let name = program.name_as_str().unwrap_or_default();
         let verified = program.verified_instruction_count().context("the kernel gives no count")?;
-        let place = TIMED.iter().position(|hook| hook.program() == name);
-        let times = [&free, &limited].map(|times| place.map_or(&[][..], |place| &times[place]));
-        let cells = times.map(|times| [figure(stats::median(times)), spread(times)]);
-        TABLE.row([[name.to_owned(), verified.to_string()]].into_iter().chain(cells).flatten());
-        all.push(json!({
-            "name": name,
-            "verifiedInstructions": verified,
-            "noLimitNanos": times[0],
-            "limitedNanos": times[1],
-        }));
+        let own: Vec<_> = timings.iter().flatten().filter(|it| it.program == name).collect();
+        let head = [name.to_owned(), verified.to_string()];
+        if own.is_empty() {
+            TABLE.row(head.clone());
+        }
+        for timing in &own {
+            TABLE.row(head.clone().into_iter().chain(timing.cells()));
+        }
+        all.push(describe(name, verified, &own));
     }
     Ok(json!(all))
 }
 
-/// What uses this node's maps, oldest first.
-struct Loaded {
-    programs: Vec<ProgramInfo>,
-    /// They use nothing but the program array.
-    stubs: Vec<ProgramInfo>,
+fn describe(name: &str, verified: u32, timings: &[&Timing]) -> Value {
+    let nanos = |case| timings.iter().find(|it| it.case == case).map_or(&[][..], |it| &it.nanos);
+    let others = timings.iter().filter(|it| ![NO_LIMIT, LIMITED].contains(&it.case));
+    json!({
+        "name": name,
+        "verifiedInstructions": verified,
+        "noLimitNanos": nanos(NO_LIMIT),
+        "limitedNanos": nanos(LIMITED),
+        "otherCases": others.collect::<Vec<_>>(),
+    })
 }
 
-impl Loaded {
-    fn find(node: &Node) -> Result<Self> {
-        let hooks = MapInfo::from_pin(node.bpf_dir().map(maps::HOOKS))?.id();
-        let pins = fs::read_dir(node.bpf_dir().maps())?;
-        let ours = pins.map(|pin| Ok(MapInfo::from_pin(pin?.path())?.id()));
-        let ours = ours.collect::<Result<Vec<_>>>()?;
-        let used = |program: &ProgramInfo| program.map_ids().ok().flatten().unwrap_or_default();
-        let (stubs, programs) = (loaded_programs().filter_map(Result::ok))
-            .filter(|program| used(program).iter().any(|id| ours.contains(id)))
-            .partition(|program| used(program) == [hooks]);
-        Ok(Self { programs, stubs })
+impl Timing {
+    fn cells(&self) -> [String; 4] {
+        let method = match self.method {
+            Method::TestRun => "test run",
+            Method::Live => "live",
+        };
+        let median = figure(stats::median(&self.nanos));
+        [self.case.to_owned(), method.to_owned(), median, spread(&self.nanos)]
     }
 }
 
-/// For each of [`TIMED`], the nanoseconds of a run in each round; none if the
-/// pod does without that hook. Runs start at the pod's stub, as packets do.
-fn time_hooks(node: &Node, mut pod: Pod) -> Result<Vec<Vec<f64>>> {
-    let newest = Loaded::find(node)?.stubs.last().map_or(0, ProgramInfo::id);
-    node.add(&Conflist::chained(), &mut pod)?;
-    let mut stubs = Loaded::find(node)?.stubs;
-    stubs.retain(|stub| stub.id() > newest);
-    let core = *cores::allowed()?.last().context("no CPU to run on")?;
-    let time = |hook: Hook| {
-        let place = stubs.iter().position(|stub| stub.name_as_str() == Some(hook.program()));
-        let Some(place) = place else { return Ok(Vec::new()) };
-        let stub = SchedClassifier::from_program_info(stubs.remove(place), hook.program().into())?;
-        cores::on(core, || (0..ROUNDS).map(|_| round(&stub)).collect())
-    };
-    let times = TIMED.into_iter().map(time).collect();
+/// Those of [`SHAPER`] that the pod has.
+fn shaper(node: &Node, case: &'static str, mut pod: Pod) -> Result<Vec<Timing>> {
+    let stubs =
+        Loaded::stubs_of(node, || Ok(node.add(&Conflist::chained(), &mut pod).map(drop)?))?;
+    let timings = (SHAPER.into_iter().filter_map(|hook| stubs.nth(hook.program(), 0).ok()))
+        .map(|stub| stub.time(case, &Frame::default(), Verdict::Next))
+        .collect();
     node.del(&Conflist::chained(), &mut pod)?;
-    times
-}
-
-fn round(program: &SchedClassifier) -> Result<f64> {
-    let ipv4 = [0x45, 0, 0, 92, 0, 0, 0, 0, 64, 17, 0, 0, 198, 18, 0, 2, 198, 19, 0, 2];
-    let frame = [&[2; 12][..], &[8, 0], &ipv4, &[1, 1, 1, 1, 0, 72, 0, 0], &[0; 64]].concat();
-    let result = program.test_run(TestRunOptions {
-        data_in: Some(&frame),
-        repeat: RUNS_IN_A_ROUND,
-        ..TestRunOptions::new()
-    })?;
-    ensure!(result.return_value != TC_ACT_SHOT, "a packet under the limit was dropped");
-    Ok(result.duration.as_nanos() as f64)
+    timings
 }
