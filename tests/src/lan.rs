@@ -1,6 +1,7 @@
 //! A switch with a peer on it, and cables that can be cut: what a bond is
 //! plugged into.
 
+pub(crate) mod hub;
 mod tap;
 
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -108,6 +109,10 @@ impl Lan {
                 self.switch.ip(&format!("link set {port} up master br0"))?;
             }
         }
+        self.plugged(name, port, relay)
+    }
+
+    fn plugged(&self, name: &str, port: String, relay: Option<Relay>) -> Result<Cable> {
         let switch = self.switch.open()?.netlink()?;
         let index = |name| anyhow::Ok(switch.link_by_name(name)?.context("no such port")?.index);
         let (index, bridge) = (index(&port)?, index("br0")?);

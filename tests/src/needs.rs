@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 use aya::programs::{SchedClassifier, TcAttachType};
 
-use crate::{bpf::load_fentry, node::STOCK_PLUGINS, ns::Ns, process::which};
+use crate::{bpf::load_fentry, lan::hub, node::STOCK_PLUGINS, ns::Ns, process::which};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Need {
@@ -18,6 +18,8 @@ pub enum Need {
     Vlan,
     /// Tracing programs.
     Fentry,
+    /// The virtio-net NICs of [`crate::lan::Lan::hub_cables`].
+    Hubs,
     /// A program on `PATH`.
     Tool(&'static str),
     /// One of the reference CNI plugins.
@@ -46,6 +48,7 @@ impl Need {
             Self::Tcx => (SchedClassifier::query_tcx("lo", TcAttachType::Ingress).map(drop))
                 .context("the kernel has no tcx"),
             Self::Fentry => load_fentry().context("the kernel refuses tracing programs"),
+            Self::Hubs => hub::probe(),
             Self::Tool(name) if which(name).is_some() => Ok(()),
             Self::Plugin(name) if Path::new(STOCK_PLUGINS).join(name).exists() => Ok(()),
             Self::Tool(name) | Self::Plugin(name) => bail!("{name} is not installed"),

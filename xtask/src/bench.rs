@@ -12,6 +12,7 @@ use crate::{
     rig::{Machine, Profile, STAGE},
     shell::{Run, as_root, step, target_dir},
     test::cluster,
+    vm::Nics,
 };
 
 #[derive(clap::Args)]
@@ -54,9 +55,15 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         let mut vars =
             vec![(STAGE, machine.to_string()), ("WEIR_BENCH_OUT", out.display().to_string())];
         vars.extend(path.clone().map(|path| ("PATH", path)));
-        all_met &= machine.run(&rest, &vars, &out)?;
+        all_met &= machine.run_with(nics(&args.words), &rest, &vars, &out)?;
     }
     Ok(u8::from(!all_met).into())
+}
+
+/// Only the part `standby` of `failover` needs any.
+fn nics(words: &[String]) -> Nics {
+    let has = |text| words.iter().any(|word| word.contains(text));
+    if has("failover") && (has("standby") || !has("--parts")) { Nics::Hubs } else { Nics::None }
 }
 
 pub fn demo() -> Result<()> {

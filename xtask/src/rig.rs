@@ -8,7 +8,7 @@ use clap::ValueEnum;
 use crate::{
     package, setup,
     shell::{Run, as_root, cargo, step, target_dir},
-    vm::{Kernel, Vm},
+    vm::{Kernel, Nics, Vm},
 };
 
 /// Tells the rig where it runs.
@@ -67,10 +67,21 @@ impl Machine {
     /// Runs `command` as root, and tells whether it succeeded. It may write to
     /// the folder `out`.
     pub fn run(self, command: &[String], vars: &[(&str, String)], out: &Path) -> Result<bool> {
+        self.run_with(Nics::None, command, vars, out)
+    }
+
+    /// The same, giving a virtual machine `nics`.
+    pub fn run_with(
+        self,
+        nics: Nics,
+        command: &[String],
+        vars: &[(&str, String)],
+        out: &Path,
+    ) -> Result<bool> {
         fs::create_dir_all(out)?;
         Ok(match self {
             Self::Host => as_root(&command[0], vars).args(&command[1..]).status()?.success(),
-            Self::Vm(kernel) => Vm::prepare(kernel)?.run(command, vars, out)? == 0,
+            Self::Vm(kernel) => Vm::prepare(kernel)?.with(nics).run(command, vars, out)? == 0,
         })
     }
 }

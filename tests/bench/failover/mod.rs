@@ -3,6 +3,7 @@
 
 mod load;
 mod outage;
+mod standby;
 mod uplink;
 
 use anyhow::Result;
@@ -50,6 +51,8 @@ enum Part {
     Manual,
     /// Bulk TCP and small packets
     Throughput,
+    /// What XDP saves on a flooded standby, and costs the active link. Only in a virtual machine.
+    Standby,
     /// How soon all pods of an uplink are announced. Not in an emulated machine.
     Uplink,
 }
@@ -80,10 +83,10 @@ struct Bench<'a> {
 }
 
 /// A pod on two links.
-struct Subject {
+struct Subject<'a> {
     driver: Driver,
     pod: Pod,
-    cables: [Cable; 2],
+    cables: &'a [Cable; 2],
     list: Conflist,
 }
 
@@ -103,6 +106,7 @@ pub fn run(args: &Args) -> Result<Report> {
             Part::Busy => bench.busy()?,
             Part::Manual => bench.manual()?,
             Part::Throughput => bench.throughput()?,
+            Part::Standby => bench.standby()?,
             Part::Uplink if is_emulated() => continue,
             Part::Uplink => bench.uplink()?,
         };
@@ -118,8 +122,18 @@ impl Bench<'_> {
         keys: Value,
         measure: impl FnOnce(&Subject) -> Result<T>,
     ) -> Result<T> {
-        let cables = self.lan.cables(&self.node, nic)?;
-        let list = Conflist::bonded(&cables).with(keys).with(match driver {
+        self.with_pod_on(driver, &self.lan.cables(&self.node, nic)?, keys, measure)
+    }
+
+    /// The same on links that the node already has.
+    fn with_pod_on<T>(
+        &self,
+        driver: Driver,
+        cables: &[Cable; 2],
+        keys: Value,
+        measure: impl FnOnce(&Subject) -> Result<T>,
+    ) -> Result<T> {
+        let list = Conflist::bonded(cables).with(keys).with(match driver {
             Driver::Weir => json!({}),
             Driver::Kernel(miimon) => json!({"datapath": "kernel", "miimon": miimon}),
         });

@@ -1,6 +1,7 @@
 //! `cargo xtask vm`: runs a command as root on another kernel, in QEMU. The
-//! machine sees the host's files read-only and has no network device.
+//! machine sees the host's files read-only, and no network leads out of it.
 
+mod hubs;
 mod kernel;
 
 use std::{
@@ -51,6 +52,14 @@ impl fmt::Display for Kernel {
     }
 }
 
+/// A machine's network devices.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Nics {
+    None,
+    /// Pairs that lead only to each other.
+    Hubs,
+}
+
 #[derive(clap::Args)]
 pub struct Args {
     kernel: Kernel,
@@ -67,13 +76,18 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 pub struct Vm {
     kernel: Kernel,
     dir: PathBuf,
+    nics: Nics,
 }
 
 impl Vm {
     pub fn prepare(kernel: Kernel) -> Result<Self> {
         ensure!(env::consts::ARCH == "x86_64", "the virtual machines need an x86-64 host");
         apt::install(&["busybox-static", "kmod", "qemu-system-x86"])?;
-        Ok(Self { kernel, dir: kernel::fetch(kernel)? })
+        Ok(Self { kernel, dir: kernel::fetch(kernel)?, nics: Nics::None })
+    }
+
+    pub fn with(self, nics: Nics) -> Self {
+        Self { nics, ..self }
     }
 
     /// Boots, runs `command` with `vars` set, and returns its exit status. It
@@ -91,6 +105,9 @@ impl Vm {
         qemu.args(["--pdeathsig", "KILL", QEMU]);
         self.machine(&mut qemu, self.has_kvm()?);
         qemu.arg("-initrd").arg(self.dir.join("initrd"));
+        if self.nics == Nics::Hubs {
+            hubs::add_to(&mut qemu);
+        }
         for (tag, path, access) in
             [("host", Path::new("/"), "on"), ("control", control, "off"), ("out", writable, "off")]
         {
@@ -114,10 +131,12 @@ impl Vm {
         let defaults = [("PATH", search_path()), ("WEIR_TEST_STAGE", self.kernel.to_string())];
         let vars = defaults.iter().chain(vars).map(|(key, value)| format!("{key}={value}"));
         let words: Vec<_> = vars.chain(command.iter().cloned()).map(quote).collect();
+        let nics = if self.nics == Nics::Hubs { hubs::script() } else { String::new() };
         Ok(format!(
             "install /run/control/modprobe /run/modprobe
              echo /run/modprobe >/proc/sys/kernel/modprobe
              /run/modprobe tun
+             {nics}
              /bin/busybox mount -t 9p -o trans=virtio,version=9p2000.L out {}
              cd {}
              exec /usr/bin/env TMPDIR=/run/tmp {} </dev/null\n",
@@ -129,11 +148,15 @@ impl Vm {
 
     fn machine(&self, qemu: &mut Command, kvm: bool) {
         let (accel, cpu) = if kvm { ("kvm", "host") } else { ("tcg,thread=multi", "max") };
+        let extra = if self.nics == Nics::Hubs { hubs::KERNEL_OPTION } else { "" };
         qemu.args(["-accel", accel, "-cpu", cpu, "-smp", "2", "-m", "2048", "-no-reboot"])
             .args(["-nodefaults", "-nic", "none", "-display", "none"])
             // On a busy host the check of the timer fails, and the kernel panics.
             .arg("-append")
-            .arg("console=ttyS0 loglevel=2 panic=-1 mitigations=off tsc=reliable no_timer_check")
+            .arg(format!(
+                "console=ttyS0 loglevel=2 panic=-1 mitigations=off tsc=reliable no_timer_check \
+                 {extra}"
+            ))
             .arg("-kernel")
             .arg(self.dir.join("vmlinuz"));
     }
