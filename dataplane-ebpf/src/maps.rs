@@ -4,11 +4,16 @@
 use aya_ebpf::{
     bindings::BPF_F_NO_PREALLOC,
     macros::map,
-    maps::{Array, HashMap, LpmTrie, PerCpuHashMap, ProgramArray, RingBuf, lpm_trie::Key},
+    maps::{
+        Array, HashMap, LpmTrie, PerCpuArray, PerCpuHashMap, ProgramArray, RingBuf, lpm_trie::Key,
+    },
 };
 use weir_dataplane::{
-    maps::{Attachment, Counters, Hook, MAX_ATTACHMENTS, MAX_SUBNETS, Owner, Slot, Subnet, Way},
+    maps::{
+        Attachment, Counters, Hook, MAX_ATTACHMENTS, MAX_SUBNETS, Owner, Slot, Subnet, Volume, Way,
+    },
     shaper::{Flows, State},
+    wire::Size,
 };
 
 #[map]
@@ -21,6 +26,8 @@ static HOOKS: ProgramArray = ProgramArray::pinned(Hook::CAPACITY, 0);
 static OWNERS: HashMap<Slot, Owner> = HashMap::pinned(MAX_ATTACHMENTS, BPF_F_NO_PREALLOC);
 #[map]
 static ATTACHMENTS: Array<Attachment> = Array::pinned(MAX_ATTACHMENTS, 0);
+#[map]
+static VOLUMES: PerCpuArray<[Volume; 2]> = PerCpuArray::pinned(MAX_ATTACHMENTS, 0);
 #[map]
 static COUNTERS: PerCpuHashMap<Slot, [Counters; 2]> =
     PerCpuHashMap::pinned(MAX_ATTACHMENTS, BPF_F_NO_PREALLOC);
@@ -54,6 +61,16 @@ pub fn flows(slot: Slot, way: Way) -> Option<&'static Flows> {
     // SAFETY: a removed entry stays valid memory while a program runs, and any
     // bytes are a valid table.
     unsafe { FLOWS.get(slot.shaper(way)) }
+}
+
+#[inline(always)]
+pub fn add_volume(slot: Slot, way: Way, size: Size) {
+    if let Some(volumes) = VOLUMES.get_ptr_mut(slot.0) {
+        // SAFETY: as in `count`.
+        let volume = unsafe { &mut (*volumes)[way as usize] };
+        volume.bytes += u64::from(size.bytes);
+        volume.packets += u64::from(size.segments);
+    }
 }
 
 /// Changes this CPU's counters.

@@ -182,16 +182,23 @@ impl Pass {
     /// Asks the shaper, and passes its verdict on to the pacer.
     #[inline(always)]
     fn queue(&self, is_reported: bool) -> bool {
-        let (Some(state), Some(flows)) =
-            (maps::state(self.slot, self.way), maps::flows(self.slot, self.way))
-        else {
-            return true;
-        };
+        let Some(state) = maps::state(self.slot, self.way) else { return true };
         let release = match self.shape().pacer {
             Pacer::FQ => Release::OnTime,
             _ if is_reported => Release::Reported,
             _ => Release::Estimated,
         };
+        let nanos = skb::monotonic_nanos();
+        let now = Instant::from_nanos(nanos);
+        if self.shape().admit_idle(state, self.size.bytes, release, now) {
+            // `fq` keeps order only among packets of one hash.
+            if release == Release::OnTime {
+                self.skb.flow_hash();
+            }
+            self.send_now(class::QDISC);
+            return true;
+        }
+        let Some(flows) = maps::flows(self.slot, self.way) else { return true };
         let packet = Packet { bytes: self.size.bytes, flow_hash: self.skb.flow_hash() };
         let segments = u64::from(self.size.segments);
         let mark = || {
@@ -201,9 +208,7 @@ impl Pass {
             }
             marked
         };
-        let nanos = skb::monotonic_nanos();
-        match self.shape().decide(state, flows, packet, release, Instant::from_nanos(nanos), mark) {
-            Verdict::Free => self.send_now(class::QDISC),
+        match self.shape().decide(state, flows, packet, release, now, mark) {
             Verdict::Sparse => self.send_now(class::SPARSE),
             Verdict::Bulk(wait) => {
                 self.skb.set_departure(nanos + wait.nanos());
@@ -267,10 +272,7 @@ impl Pass {
 
     #[inline(always)]
     fn count(&self) {
-        maps::count(self.slot, self.way, |counters| {
-            counters.bytes += u64::from(self.size.bytes);
-            counters.packets += u64::from(self.size.segments);
-        });
+        maps::add_volume(self.slot, self.way, self.size);
     }
 
     #[inline(always)]

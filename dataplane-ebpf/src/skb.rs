@@ -117,6 +117,16 @@ impl Skb {
         is_marked
     }
 
+    /// Leaves `mark` for the later programs of this hook, and says whether an
+    /// earlier one has. `tc_index` would do, but other CNIs keep flags there.
+    #[inline(always)]
+    pub fn swap_scratch(self, mark: u32) -> bool {
+        const OFFSET: usize = offset_of!(__sk_buff, cb) + 3 * size_of::<u32>();
+        let was_marked = context!(self, u32, OFFSET) == mark;
+        context!(self, u32, OFFSET, mark);
+        was_marked
+    }
+
     #[inline(always)]
     pub fn network(self) -> Network {
         Network::of(u16::from_be(self.protocol() as u16))

@@ -9,12 +9,13 @@ use std::{
 
 use anyhow::{Context, Result};
 use aya::maps::{
-    Array, HashMap, LpmTrie, Map, MapData, MapError, PerCpuHashMap, PerCpuValues, lpm_trie::Key,
+    Array, HashMap, LpmTrie, Map, MapData, MapError, PerCpuArray, PerCpuHashMap, PerCpuValues,
+    lpm_trie::Key,
 };
 use ipnet::IpNet;
 use weir_api::{names::AttachmentId, paths::BpfDir};
 use weir_dataplane::{
-    maps::{self, Attachment, Counters, MAX_ATTACHMENTS, Owner, Slot, Subnet, Way},
+    maps::{self, Attachment, Counters, MAX_ATTACHMENTS, Owner, Slot, Subnet, Volume, Way},
     shaper::{Flows, State},
 };
 
@@ -37,6 +38,7 @@ pub struct Maps {
     bypass: Array<MapData, u32>,
     owners: HashMap<MapData, u32, Plain<Owner>>,
     attachments: Array<MapData, Plain<Attachment>>,
+    volumes: PerCpuArray<MapData, Plain<[Volume; 2]>>,
     counters: PerCpuHashMap<MapData, u32, Plain<[Counters; 2]>>,
     shapers: Array<MapData, [u64; State::WORDS]>,
     flows: HashMap<MapData, u32, [u8; size_of::<Flows>()]>,
@@ -85,6 +87,7 @@ impl Maps {
             hooks: MapData::from_pin(dir.map(maps::HOOKS))?,
             bypass: open(dir, maps::BYPASS)?,
             attachments: open(dir, maps::ATTACHMENTS)?,
+            volumes: open(dir, maps::VOLUMES)?,
             counters: open(dir, maps::COUNTERS)?,
             shapers: open(dir, maps::SHAPERS)?,
             flows: open(dir, maps::FLOWS)?,
@@ -131,10 +134,18 @@ impl Maps {
                 .context("cannot record the attachment's slot")?;
             self.slots.insert(id, slot);
         }
-        let zeros = PerCpuValues::try_from(vec![Plain(Default::default()); self.cpus])?;
-        tolerate(libc::EEXIST, self.counters.insert(slot.0, zeros, ONLY_IF_ABSENT))
-            .context("cannot make the attachment's counters")?;
+        // The counters come last: once they exist, the volumes are this owner's.
+        if matches!(self.counters.get(&slot.0, 0), Err(MapError::KeyNotFound)) {
+            self.volumes.set(slot.0, self.zeros()?, 0)?;
+            self.counters
+                .insert(slot.0, self.zeros()?, 0)
+                .context("cannot make the attachment's counters")?;
+        }
         Ok(slot)
+    }
+
+    fn zeros<T: bytemuck::Pod>(&self) -> Result<PerCpuValues<Plain<T>>> {
+        Ok(vec![Plain(T::zeroed()); self.cpus].try_into()?)
     }
 
     fn free_slot(&mut self) -> Result<Slot> {
@@ -169,21 +180,14 @@ impl Maps {
         Ok(self.attachments.set(slot.0, Plain(attachment), 0)?)
     }
 
-    /// Summed over the CPUs. `None` once the slot is free.
-    pub fn counters(&self, slot: Slot) -> Result<Option<[Counters; 2]>> {
-        let per_cpu = match self.counters.get(&slot.0, 0) {
+    /// By [`Way`], summed over the CPUs. `None` once the slot is free.
+    pub fn counters(&self, slot: Slot) -> Result<Option<[(Volume, Counters); 2]>> {
+        let volumes = sum(&self.volumes.get(&slot.0, 0)?);
+        let counters = match self.counters.get(&slot.0, 0) {
             Err(MapError::KeyNotFound) => return Ok(None),
-            other => other?,
+            other => sum(&other?),
         };
-        let mut total = [Counters::default(); 2];
-        for Plain(counters) in per_cpu.iter() {
-            let words = bytemuck::cast_slice::<_, u64>(counters);
-            for (sum, word) in bytemuck::cast_slice_mut::<_, u64>(&mut total).iter_mut().zip(words)
-            {
-                *sum = sum.wrapping_add(*word);
-            }
-        }
-        Ok(Some(total))
+        Ok(Some(std::array::from_fn(|way| (volumes[way], counters[way]))))
     }
 
     pub fn shaper(&self, slot: Slot, way: Way) -> Result<State> {
@@ -224,6 +228,18 @@ impl Maps {
         }
         Ok(())
     }
+}
+
+/// Adds up values that are made of 64-bit counts.
+fn sum<T: bytemuck::Pod>(per_cpu: &PerCpuValues<Plain<[T; 2]>>) -> [T; 2] {
+    let mut total = [T::zeroed(); 2];
+    for Plain(counts) in per_cpu.iter() {
+        let words = bytemuck::cast_slice::<_, u64>(counts);
+        for (sum, word) in bytemuck::cast_slice_mut::<_, u64>(&mut total).iter_mut().zip(words) {
+            *sum = sum.wrapping_add(*word);
+        }
+    }
+    total
 }
 
 fn subnet_key(slot: Slot, subnet: &IpNet) -> SubnetKey {

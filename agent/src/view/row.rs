@@ -9,7 +9,7 @@ use weir_api::{
     status::{AttachmentStatus, DirectionStatus, Drops, Traffic},
 };
 use weir_dataplane::{
-    maps::{Counters, DropReason, Slot},
+    maps::{Counters, DropReason, Slot, Volume},
     time::Instant,
 };
 
@@ -182,11 +182,11 @@ impl Row {
     }
 }
 
-fn traffic(counters: &Counters) -> Traffic {
+fn traffic((volume, counters): &(Volume, Counters)) -> Traffic {
     let dropped = |reason: DropReason| counters.drops[reason as usize];
     Traffic {
-        bytes: counters.bytes,
-        packets: counters.packets,
+        bytes: volume.bytes,
+        packets: volume.packets,
         throttled_packets: counters.throttled,
         ecn_marked_packets: counters.ecn_marked,
         dropped_packets: Drops {

@@ -24,6 +24,10 @@ pub const HOOKS: &str = "HOOKS";
 pub const OWNERS: &str = "OWNERS";
 /// Array: a [`Slot`] to its [`Attachment`].
 pub const ATTACHMENTS: &str = "ATTACHMENTS";
+/// Per-CPU array: a [`Slot`] to its [`Volume`], by [`Way`]. Every packet finds
+/// it, which is quicker in an array; the larger [`COUNTERS`] would waste memory
+/// in one.
+pub const VOLUMES: &str = "VOLUMES";
 /// Per-CPU hash: a [`Slot`] to its [`Counters`], by [`Way`].
 pub const COUNTERS: &str = "COUNTERS";
 /// Array: [`Slot::shaper`] to its [`crate::shaper::State`].
@@ -176,12 +180,19 @@ pub enum DropReason {
     Backstop = 4,
 }
 
-/// One direction's counts on one CPU. A GSO packet counts as its segments.
+/// What has passed in one direction on one CPU. A GSO packet counts as its
+/// segments, here and in [`Counters`].
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Volume {
+    pub bytes: u64,
+    pub packets: u64,
+}
+
+/// What a limit has done to one direction's packets on one CPU.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Counters {
-    pub bytes: u64,
-    pub packets: u64,
     pub throttled: u64,
     pub ecn_marked: u64,
     /// By [`DropReason`], with room for more.

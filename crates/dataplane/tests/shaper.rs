@@ -16,6 +16,8 @@ struct Shaper {
     now: Instant,
     takes_marks: bool,
     marks: usize,
+    /// How many packets have skipped the pacer.
+    skips: usize,
     /// Each passed packet's flow, departure and size.
     sent: Vec<(u32, Instant, u32)>,
 }
@@ -29,6 +31,7 @@ impl Shaper {
             now: Instant::from_nanos(1 << 40),
             takes_marks: false,
             marks: 0,
+            skips: 0,
             sent: Vec::new(),
         }
     }
@@ -47,10 +50,14 @@ impl Shaper {
             self.marks += usize::from(self.takes_marks);
             self.takes_marks
         };
-        let verdict =
-            self.shape.decide(&self.state, &self.flows, packet, Release::OnTime, self.now, mark);
+        let verdict = if self.shape.admit_idle(&self.state, bytes, Release::OnTime, self.now) {
+            self.skips += 1;
+            Verdict::Bulk(Span::ZERO)
+        } else {
+            self.shape.decide(&self.state, &self.flows, packet, Release::OnTime, self.now, mark)
+        };
         match verdict {
-            Verdict::Free | Verdict::Sparse => self.sent.push((flow, self.now, bytes)),
+            Verdict::Sparse => self.sent.push((flow, self.now, bytes)),
             Verdict::Bulk(wait) => self.sent.push((flow, self.now + wait, bytes)),
             Verdict::Drop(_) => {}
         }
@@ -109,6 +116,23 @@ proptest! {
     }
 
     #[test]
+    fn the_sparse_lane_takes_no_first_second_far_past_the_limit(
+        way in ways(), flows in 200u32..2000, bytes in 400u32..=FRAME, overload in 2u32..6,
+        rate in prop::sample::select(vec![10_000_000u64, 30_000_000]),
+    ) {
+        let mut shaper = Shaper::new(way, rate);
+        let (end, mut flow) = (shaper.now + Span::from_millis(1000), 0);
+        while end - shaper.now > Span::ZERO {
+            flow = (flow + 1) % flows;
+            shaper.offer(flow, bytes);
+            shaper.idle(bytes / overload);
+        }
+        let in_time = shaper.sent.iter().filter(|(_, departure, _)| end - *departure > Span::ZERO);
+        let load = in_time.count() as f64 * f64::from(bytes) * 8.0 / rate as f64;
+        prop_assert!((1.0..=1.02).contains(&load), "{}", load);
+    }
+
+    #[test]
     fn a_request_goes_ahead_of_any_flood(way in ways(), flows in 1u32..200) {
         let mut shaper = Shaper::new(way, 10_000_000);
         for packet in 0..10_000 {
@@ -124,12 +148,24 @@ proptest! {
 #[test]
 fn only_a_short_packet_on_an_idle_clock_skips_the_pacer() {
     let mut shaper = Shaper::new(Way::Egress, 1_000_000_000);
-    assert_eq!(shaper.offer(0, FRAME), Verdict::Free);
-    assert_eq!(shaper.offer(0, FRAME), Verdict::Bulk(Span::ZERO));
-    shaper.idle(3 * FRAME);
-    assert_eq!(shaper.offer(0, 65_536), Verdict::Bulk(Span::ZERO));
-    shaper.idle(70_000);
-    assert_eq!(shaper.offer(0, FRAME), Verdict::Free);
+    for (gap, bytes, skips) in
+        [(0, FRAME, 1), (0, FRAME, 1), (3 * FRAME, 65_536, 1), (70_000, FRAME, 2)]
+    {
+        shaper.idle(gap);
+        assert_eq!(shaper.offer(0, bytes), Verdict::Bulk(Span::ZERO));
+        assert_eq!(shaper.skips, skips, "{bytes} bytes after {gap}");
+    }
+}
+
+#[test]
+fn behind_htb_nothing_skips_the_pacer_until_the_queue_is_reported_empty() {
+    let Shaper { shape, state, flows, now, .. } = Shaper::new(Way::Ingress, 1_000_000_000);
+    let packet = Packet { bytes: 65_536, flow_hash: 1 };
+    shape.decide(&state, &flows, packet, Release::Reported, now, || false);
+    let late = now + Span::from_millis(15);
+    assert!(!shape.admit_idle(&state, 100, Release::Reported, late));
+    state.report_release(now, late);
+    assert!(shape.admit_idle(&state, 100, Release::Reported, late));
 }
 
 #[test]
@@ -152,6 +188,22 @@ fn a_flood_is_cut_back_and_a_light_flow_beside_it_loses_nothing() {
         }
     }
     assert!(shaper.state.delay(&shaper.shape, shaper.now) < Span::from_millis(10));
+}
+
+/// The queue's delay when `flows` that send in turn, all at once, first meet the horizon.
+fn delay_at_the_horizon(flows: u32) -> Span {
+    let mut shaper = Shaper::new(Way::Ingress, 100_000_000);
+    let full =
+        (0..2000).any(|n| shaper.offer(n % flows, FRAME) == Verdict::Drop(DropReason::Horizon));
+    assert!(full, "{flows} flows never filled the queue");
+    shaper.state.delay(&shaper.shape, shaper.now)
+}
+
+#[test]
+fn only_large_windows_overshoot_the_horizon() {
+    let millis = Span::from_millis;
+    assert!((millis(75)..millis(76)).contains(&delay_at_the_horizon(3)));
+    assert!((millis(50)..millis(52)).contains(&delay_at_the_horizon(128)));
 }
 
 /// One flow that keeps 100 packets queued, and its congestion drops and marks.

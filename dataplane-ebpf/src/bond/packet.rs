@@ -88,19 +88,6 @@ impl Skb {
         // SAFETY: the context is valid.
         unsafe { helper::bpf_skb_change_type(self.raw(), PACKET_HOST) };
     }
-
-    /// Leaves `mark` for the later programs of this hook, and says whether an
-    /// earlier one has. `tc_index` would do, but other CNIs keep flags there.
-    #[inline(always)]
-    pub fn swap_scratch(self, mark: u32) -> bool {
-        // SAFETY: the context is valid, and TC programs may write `cb`.
-        unsafe {
-            let word = &raw mut (*self.raw()).cb[3];
-            let was_marked = word.read_volatile() == mark;
-            word.write_volatile(mark);
-            was_marked
-        }
-    }
 }
 
 #[derive(Clone, Copy)]

@@ -18,9 +18,15 @@ const MIN_HOLDOFF: Span = Span::from_millis(15);
 /// A flow that stays over its share for this many holdoffs is not listening.
 const UNRESPONSIVE_STRIKES: u32 = 5;
 /// Drops take at most a flow's bytes over this, at delays up to [`LOSS_DELAY`].
-const LOSS_SHARE: u64 = 50;
+const LOSS_SHARE: u64 = 70;
+/// The same for a flow with a quarter more queued than the mean. It sends larger
+/// packets, so on an equal budget it would get fewer drops, and grow further.
+const HOG_LOSS_SHARE: u64 = 25;
 /// Past this delay, the share that may be dropped grows with it.
 const LOSS_DELAY: Span = Span::from_millis(10);
+/// That is for many small windows, which take more loss to hold. A window of more
+/// packets than this needs no such help, and may be one that ignores loss.
+const SMALL_WINDOW: u32 = 16;
 
 /// A bulk packet, and the queue as it finds it.
 #[derive(Clone, Copy)]
@@ -71,7 +77,7 @@ pub(super) fn judge(
     let is_standing = delay > TARGET.times(2)
         || !(now - state.above_since.get()).is_within(STANDING)
         || (now - state.last_signal.get()).is_within(MEMORY);
-    if !is_standing || queued < shape.bytes_to_drop() || !can_afford(flow, arrival) {
+    if !is_standing || queued < shape.bytes_to_drop() || !can_afford(shape, flow, mean, arrival) {
         return None;
     }
     flow.signal(now);
@@ -84,13 +90,17 @@ pub(super) fn judge(
 /// A GSO packet is lost whole, so this makes a drop wait for a small one. It
 /// also spares BBR, which does not slow down for a loss however many it gets.
 #[inline(always)]
-fn can_afford(flow: &Flow, Arrival { bytes, queued, delay, now }: Arrival) -> bool {
+fn can_afford(shape: &Shape, flow: &Flow, mean: u64, arrival: Arrival) -> bool {
+    let Arrival { bytes, queued, delay, now } = arrival;
+    let share = if u64::from(queued) > mean + (mean >> 2) { HOG_LOSS_SHARE } else { LOSS_SHARE };
+    let is_small = queued <= shape.frame_bytes.wrapping_mul(SMALL_WINDOW);
+    let period = if is_small { delay.min(LOSS_DELAY) } else { delay };
     // The flow sends what it has queued once in each `delay`.
     let sent = u64::from(queued).wrapping_mul(flow.since_signal(now).nanos() >> 10);
-    sent >= u64::from(bytes) * LOSS_SHARE * (delay.min(LOSS_DELAY).nanos() >> 10)
+    sent >= u64::from(bytes) * share * (period.nanos() >> 10)
 }
 
-/// A burst may fill half of the queue. A flow that keeps it filled is cut back
+/// A burst may fill much of the queue. A flow that keeps it filled is cut back
 /// to the target, so that it neither delays nor starves the flows that listen.
 #[inline(always)]
 fn is_over_share(shape: &Shape, flow: &Flow, queued: u32, holdoff: Span, now: Instant) -> bool {

@@ -35,7 +35,7 @@ pub struct Shape {
     pub bits_per_second: u64,
     /// The burst: how far an idle clock falls behind.
     pub credit: Span,
-    /// The longest backlog that a flow with packets queued may add to.
+    /// The longest backlog that any flow may add to. Some get up to twice as much.
     pub horizon: Span,
     /// The backlog allowed where there is no queue. On egress it absorbs a GSO
     /// packet that is cut up behind the pacer, and a timer that fires late.
@@ -72,7 +72,9 @@ impl Shape {
             .clamp(millis(20), millis(50))
             .max(time(least_packets * frame_bytes).min(millis(2000)));
         let sparse_credit = time(2 * frame_bytes).max(millis(1)).times(super::FLOW_SHARE);
-        let flow_bytes = horizon.halved(1).bytes_at(bits_per_second);
+        // A remote sender's packets come whole, and can each be half the horizon.
+        let quarters = if way == Way::Egress { 2 } else { 3 };
+        let flow_bytes = horizon.halved(2).times(quarters).bytes_at(bits_per_second);
         Self {
             bits_per_second,
             credit: burst_bits
@@ -90,10 +92,10 @@ impl Shape {
             flow_bytes,
             // TCP in the pod queues only a few packets, and its share of the rate is
             // its share of the queue.
-            unresponsive_bytes: (TARGET
-                .halved((way == Way::Egress).into())
-                .bytes_at(bits_per_second))
-            .max(MIN_PACKETS_TO_DROP * frame_bytes)
+            unresponsive_bytes: match way {
+                Way::Egress => TARGET.halved(1).bytes_at(bits_per_second).max(4 * frame_bytes),
+                Way::Ingress => TARGET.bytes_at(bits_per_second).max(6 * frame_bytes),
+            }
             .min(flow_bytes),
             pacer,
         }

@@ -29,7 +29,9 @@ pub struct State {
     lag: Racy<Span>,
     misses: Racy<u64>,
     pub(super) backstop: Clock,
-    reserved: [u64; 7],
+    /// When the last bulk packet is due.
+    pub(super) last_departure: Racy<Instant>,
+    reserved: [u64; 6],
 }
 
 impl State {
@@ -97,7 +99,8 @@ impl State {
             lag: Racy::new(Span(words[6] as i64)),
             misses: Racy::new(words[7]),
             backstop: clock(8),
-            reserved: [0; 7],
+            last_departure: instant(9),
+            reserved: [0; 6],
         }
     }
 }
