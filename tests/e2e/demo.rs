@@ -25,8 +25,10 @@ fn shows_each_shaper_and_the_metrics() -> Result<()> {
 fn leaves_nothing_when_interrupted() -> Result<()> {
     let before = traces()?;
     for signal in [Signal::SIGINT, Signal::SIGKILL] {
-        let mut demo =
-            Daemon::spawn(signal.as_str(), Command::new(binary("weir-demo")).process_group(0))?;
+        // Tests that a script runs in the background inherit an ignored SIGINT.
+        let mut command = Command::new("env");
+        command.arg("--default-signal=INT").arg(binary("weir-demo")).process_group(0);
+        let mut demo = Daemon::spawn(signal.as_str(), &mut command)?;
         eventually("traffic flows", || demo.log().find("second 1").context("no figure yet"))?;
         ensure!(traces()?.contains(&"process weir-agent".to_owned()));
         match signal {
