@@ -101,7 +101,7 @@ fn churn(fleet: &Fleet<'_>, cycles: usize, targets: &mut Vec<Target>) -> Result<
         Target::new("leaked pins, map entries, links, records", &case, changes as f64, AtMost(0.0)),
         more("leaked file descriptors", |it| it.descriptors as f64, 0.0),
         // The allocator keeps some of what is freed.
-        more("leaked resident MiB", |it| it.resident_mib, 1.0),
+        more("leaked anonymous MiB", |it| it.anonymous_mib, 1.0),
     ]);
     Ok([before, after])
 }

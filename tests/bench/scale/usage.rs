@@ -18,6 +18,8 @@ const MIB: f64 = (1 << 20) as f64;
 #[serde(rename_all = "camelCase")]
 pub struct Usage {
     pub resident_mib: f64,
+    /// The part of it that can leak: not pages of the binary, or of mapped maps.
+    pub anonymous_mib: f64,
     pub maps_mib: f64,
     pub descriptors: usize,
 }
@@ -44,8 +46,13 @@ impl Usage {
             descriptors = descriptors.min(fs::read_dir(format!("/proc/{pid}/fd"))?.count());
             thread::sleep(millis(37));
         }
-        let resident = field(&format!("/proc/{pid}/status"), "VmRSS:")? * 1024.0;
-        Ok(Self { resident_mib: resident / MIB, maps_mib: map_bytes / MIB, descriptors })
+        let mib = |key| anyhow::Ok(field(&format!("/proc/{pid}/status"), key)? / 1024.0);
+        Ok(Self {
+            resident_mib: mib("VmRSS:")?,
+            anonymous_mib: mib("RssAnon:")?,
+            maps_mib: map_bytes / MIB,
+            descriptors,
+        })
     }
 }
 
