@@ -10,7 +10,7 @@
 //!     let mut pod = Pod::new("web")?.egress("10M");
 //!     node.add(&Conflist::chained(), &mut pod)?;
 //!     let report = Tcp::lasting(secs(3)).flows(4).run(pod.to(&peer))?;
-//!     ensure!(report.received.mean_after_first() < 10e6);
+//!     ensure!(report.received.mean() < 10e6);
 //!     Ok(())
 //! }
 //! ```

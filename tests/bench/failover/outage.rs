@@ -32,6 +32,7 @@ const TABLE: Table = Table(&[
     ("worst ms", 8),
     ("median lost", 11),
     ("worst lost", 10),
+    ("worst sent after", 16),
 ]);
 /// Cuts are spread evenly over this, so as not to fall in step with a poll.
 const PHASES: Duration = millis(100);
@@ -51,6 +52,13 @@ enum Asker {
     Peer,
 }
 
+/// What one failure cost. The fields are as in [`Series`].
+struct Cut {
+    lost: f64,
+    lost_after: f64,
+    spacing_ms: f64,
+}
+
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Series {
@@ -60,6 +68,8 @@ struct Series {
     asker: Asker,
     /// For each cut.
     lost: Vec<f64>,
+    /// Leaves out those that were on their way when the link failed.
+    lost_after: Vec<f64>,
     spacing_ms: Vec<f64>,
     outage_ms: Vec<f64>,
 }
@@ -73,7 +83,9 @@ impl Series {
             if self.asker == Asker::Pod { "from pod" } else { "to pod" }.to_owned(),
         ];
         let times = [stats::median(&self.spacing_ms), self.median(), stats::max(&self.outage_ms)];
-        let counts = [stats::median(&self.lost), stats::max(&self.lost)].map(|it| it.to_string());
+        let counts =
+            [stats::median(&self.lost), stats::max(&self.lost), stats::max(&self.lost_after)]
+                .map(|it| it.to_string());
         TABLE.row(words.into_iter().chain(times.map(figure)).chain(counts));
     }
 
@@ -156,22 +168,28 @@ impl Bench<'_> {
             let phase = |cut| PHASES.mul_f64((f64::from(cut) * 0.618_034).fract());
             (0..self.args.cuts).map(|cut| self.cut(subject, failure, asker, phase(cut))).collect()
         })?;
-        let outage_ms = cuts.iter().map(|(lost, spacing)| lost * spacing).collect();
-        let (lost, spacing_ms) = cuts.into_iter().unzip();
-        let links = format!("{nic:?}").to_lowercase();
-        let series = Series { failure, driver, links, asker, lost, spacing_ms, outage_ms };
+        let each = |figure: fn(&Cut) -> f64| cuts.iter().map(figure).collect();
+        let series = Series {
+            failure,
+            driver,
+            links: format!("{nic:?}").to_lowercase(),
+            asker,
+            lost: each(|cut| cut.lost),
+            lost_after: each(|cut| cut.lost_after),
+            spacing_ms: each(|cut| cut.spacing_ms),
+            outage_ms: each(|cut| cut.lost * cut.spacing_ms),
+        };
         series.print();
         Ok(series)
     }
 
-    /// The requests that one failure costs, and their real spacing in ms.
     fn cut(
         &self,
         subject: &Subject,
         failure: Failure,
         asker: Asker,
         phase: Duration,
-    ) -> Result<(f64, f64)> {
+    ) -> Result<Cut> {
         let active = self.settle(subject)?;
         let (pod, peer) = (&subject.pod, &self.lan.peer);
         let route = if asker == Asker::Pod { pod.to(peer) } else { peer.to(pod) };
@@ -180,13 +198,17 @@ impl Bench<'_> {
         let start = Instant::now();
         requests.wait_for_more(10)?;
         thread::sleep(phase);
+        let failed = Instant::now();
         failure.set(active, true)?;
         // More than can have been on their way at the cut.
         requests.wait_for_more(50)?;
         let length = start.elapsed();
         let report = requests.stop()?;
         failure.set(active, false)?;
-        let lost = report.gaps().into_iter().max().unwrap_or(0);
-        Ok((lost as f64, length.as_secs_f64() * 1e3 / report.round_trips.len() as f64))
+        Ok(Cut {
+            lost: report.gaps().into_iter().max().unwrap_or(0) as f64,
+            lost_after: report.lost_since(failed) as f64,
+            spacing_ms: length.as_secs_f64() * 1e3 / report.round_trips.len() as f64,
+        })
     }
 }

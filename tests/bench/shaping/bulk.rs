@@ -47,6 +47,9 @@ pub struct Run {
     /// Payload over the limit.
     pub seconds: Vec<f64>,
     pub retransmits: u64,
+    /// Those whose first copy arrived too.
+    pub needless_retransmits: u64,
+    pub reorderings: u64,
     pub retransmit_share: f64,
     pub bulk_rtt_median_ms: f64,
     pub jain_index: f64,
@@ -95,6 +98,8 @@ pub fn measure(lab: &Lab, (case, shaper): (Case, Shaper)) -> Result<Run> {
             shaper,
             seconds: case.shares(&tcp.received),
             retransmits: tcp.retransmitted_segments,
+            needless_retransmits: tcp.needless_retransmits,
+            reorderings: tcp.reorderings,
             retransmit_share: tcp.retransmit_share(),
             bulk_rtt_median_ms: stats::median(&tcp.rtts_ms),
             jain_index: tcp.fairness(),

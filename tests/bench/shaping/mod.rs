@@ -26,8 +26,8 @@ use crate::{
     table::Table,
 };
 
-/// Without --full, --rates, --cc or --flows, it runs a short list of cases that
-/// covers every target, and the other options choose among those.
+/// Without --full, --rates, --cc or --flows, it runs the cases that the targets
+/// name, and the other options choose among those.
 #[derive(clap::Args)]
 pub struct Args {
     /// Run every combination of rate, congestion control and number of flows
@@ -53,9 +53,9 @@ pub struct Args {
     /// The length of each run
     #[arg(long, default_value_t = 4, value_parser = value_parser!(u64).range(2..=600))]
     seconds: u64,
-    /// Runs of each case [default: 3 where latency is compared, else 1]
-    #[arg(long, value_parser = value_parser!(u16).range(1..))]
-    repeats: Option<u16>,
+    /// Runs of each case
+    #[arg(long, default_value_t = 3, value_parser = value_parser!(u16).range(1..))]
+    repeats: u16,
     /// Print the runs, and measure nothing
     #[arg(long)]
     list: bool,

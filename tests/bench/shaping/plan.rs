@@ -76,52 +76,47 @@ impl Case {
     }
 }
 
-/// Rates, load, congestion control, numbers of flows, shapers, and repeats.
-type Line = (&'static str, Load, Congestion, &'static [u16], &'static [Shaper], u16);
+/// Rates, load, congestion controls, numbers of flows, and shapers.
+type Line = (&'static str, Load, &'static [Congestion], &'static [u16], &'static [Shaper]);
 
-/// Where lines overlap, the first counts.
 const ON_HARDWARE: &[Line] = &[
-    ("100M", Load::Tcp, Cubic, &[4, 128], &[Weir, Tuned, Cake], 3),
-    ("10M 100M", Load::Tcp, Cubic, &[4], &[Weir, Tuned, Stock, Edt], 1),
-    ("1G", Load::Tcp, Cubic, &[4], &[Weir, Tuned], 1),
-    ("10M 100M 1G", Load::Tcp, Bbr, &[4], &[Weir, Tuned], 1),
-    ("1M 10M 1G 5G", Load::Tcp, Cubic, &[1, 4, 128], &[Weir], 1),
-    ("100M", Load::Tcp, Cubic, &[1, 8], &[Weir], 1),
-    ("1M 5G", Load::Tcp, Bbr, &[4], &[Weir], 1),
-    ("100M", Load::Tcp, Bbr, &[1, 128], &[Weir], 1),
-    ("100M", Load::Ecn, Cubic, &[4], &[Weir], 1),
-    ("100M", Load::Far, Cubic, &[4], &[Weir], 1),
-    ("1M 10M 100M 1G", Load::Flood, Cubic, &[1], &[Weir], 1),
-    ("100M", Load::Contest, Cubic, &[1], &[Weir], 1),
-    ("10M", Load::SmallFlows, Cubic, &[1], &[Weir], 1),
-    ("1G", Load::AllCores, Cubic, &[1], &[Weir], 1),
+    ("1M 10M 100M 1G 5G", Load::Tcp, &[Cubic, Bbr], &[1, 4, 128], &[Weir]),
+    ("100M", Load::Tcp, &[Cubic], &[4, 128], &[Tuned, Cake]),
+    ("10M 100M 1G", Load::Tcp, &[Cubic, Bbr], &[4], &[Tuned]),
+    ("10M 100M", Load::Tcp, &[Cubic], &[4], &[Stock, Edt]),
+    ("100M", Load::Tcp, &[Cubic], &[8], &[Weir]),
+    ("100M", Load::Ecn, &[Cubic], &[4], &[Weir, Cake]),
+    ("100M", Load::Far, &[Cubic], &[4], &[Weir]),
+    ("1M 10M 100M 1G", Load::Flood, &[Cubic], &[1], &[Weir]),
+    ("100M", Load::Contest, &[Cubic], &[1], &[Weir]),
+    ("10M", Load::SmallFlows, &[Cubic], &[1], &[Weir]),
+    ("1G", Load::AllCores, &[Cubic], &[1], &[Weir]),
 ];
 
-/// Emulation carries about half a gigabit, and is slow to make a pod.
+/// Emulation carries about half a gigabit.
 const EMULATED: &[Line] = &[
-    ("100M", Load::Tcp, Cubic, &[4, 128], &[Weir, Cake], 3),
-    ("100M", Load::Tcp, Cubic, &[4], &[Tuned, Edt], 1),
-    ("1M", Load::Tcp, Cubic, &[4], &[Weir], 1),
-    ("1M", Load::Tcp, Bbr, &[4], &[Weir], 1),
-    ("10M", Load::Tcp, Cubic, &[4], &[Weir, Tuned], 1),
-    ("10M 100M", Load::Tcp, Bbr, &[4], &[Weir, Tuned], 1),
-    ("1M 10M 100M", Load::Flood, Cubic, &[1], &[Weir], 1),
-    ("100M", Load::Tcp, Cubic, &[8], &[Weir], 1),
-    ("100M", Load::Ecn, Cubic, &[4], &[Weir], 1),
-    ("100M", Load::Far, Cubic, &[4], &[Weir], 1),
-    ("10M", Load::Contest, Cubic, &[1], &[Weir], 1),
-    ("10M", Load::SmallFlows, Cubic, &[1], &[Weir], 1),
-    ("10M", Load::AllCores, Cubic, &[1], &[Weir], 1),
+    ("1M 10M 100M", Load::Tcp, &[Cubic, Bbr], &[1, 4, 128], &[Weir]),
+    ("100M", Load::Tcp, &[Cubic], &[4, 128], &[Cake]),
+    ("100M", Load::Tcp, &[Bbr], &[4], &[Cake]),
+    ("10M 100M", Load::Tcp, &[Cubic, Bbr], &[4], &[Tuned]),
+    ("100M", Load::Tcp, &[Cubic], &[4], &[Edt]),
+    ("100M", Load::Tcp, &[Cubic], &[8], &[Weir]),
+    ("100M", Load::Ecn, &[Cubic], &[4], &[Weir, Cake]),
+    ("100M", Load::Far, &[Cubic], &[4], &[Weir]),
+    ("1M 10M 100M", Load::Flood, &[Cubic], &[1], &[Weir]),
+    ("10M", Load::Contest, &[Cubic], &[1], &[Weir]),
+    ("10M", Load::SmallFlows, &[Cubic], &[1], &[Weir]),
+    ("10M", Load::AllCores, &[Cubic], &[1], &[Weir]),
 ];
 
-type Entry = (Case, Shaper, u16);
+type Entry = (Case, Shaper);
 
 /// Each repeat goes through all cases, and the shapers take turns at each, so
 /// that noise hits them alike.
-pub fn runs(args: &Args) -> Result<Vec<(Case, Shaper)>> {
+pub fn runs(args: &Args) -> Result<Vec<Entry>> {
     let is_full =
         args.full || !(args.rates.is_empty() && args.cc.is_empty() && args.flows.is_empty());
-    let mut entries = if is_full { combinations(args)? } else { short_list(args)? };
+    let mut entries = if is_full { combinations(args)? } else { for_the_targets(args)? };
     // What was asked for by name must be there; the rest is left out if it is not.
     for shaper in distinct(entries.iter().map(|entry| entry.1)) {
         match shaper.need().map_or(Ok(()), Need::probe) {
@@ -135,38 +130,25 @@ pub fn runs(args: &Args) -> Result<Vec<(Case, Shaper)>> {
         Err(_) => entries.retain(|entry| entry.0.load != Load::Far),
         Ok(()) => {}
     }
-    let repeats = |entry: &Entry| args.repeats.unwrap_or(entry.2);
-    let mut runs = Vec::new();
-    for round in 0..entries.iter().map(repeats).max().unwrap_or(0) {
-        let due = || entries.iter().filter(|entry| repeats(entry) > round);
-        for case in distinct(due().map(|entry| entry.0)) {
-            runs.extend(due().filter(|entry| entry.0 == case).map(|entry| (case, entry.1)));
-        }
-    }
-    Ok(runs)
+    let cases = distinct(entries.iter().map(|entry| entry.0));
+    entries.sort_by_key(|entry| cases.iter().position(|case| *case == entry.0));
+    Ok(entries.repeat(args.repeats.into()))
 }
 
-fn short_list(args: &Args) -> Result<Vec<Entry>> {
+fn for_the_targets(args: &Args) -> Result<Vec<Entry>> {
     let mut entries = Vec::new();
-    for &(rates, load, cc, flows, shapers, repeats) in
-        if is_emulated() { EMULATED } else { ON_HARDWARE }
-    {
-        for case in cases(args, &parse(rates)?, load, &[cc], flows) {
-            for &shaper in shapers {
-                let is_new = !entries.iter().any(|old: &Entry| (old.0, old.1) == (case, shaper));
-                // Egress loses no packet even without ECN.
-                let is_needed = load != Load::Ecn || case.direction == Direction::Ingress;
-                if is_new && is_needed {
-                    entries.push((case, shaper, repeats));
-                }
-            }
+    for &(rates, load, cc, flows, shapers) in if is_emulated() { EMULATED } else { ON_HARDWARE } {
+        for case in cases(args, &parse(rates)?, load, cc, flows) {
+            entries.extend(shapers.iter().map(|&shaper| (case, shaper)));
         }
     }
-    entries.retain(|(case, shaper, _)| {
-        or(&args.load, &[case.load]).contains(&case.load)
+    entries.retain(|(case, shaper)| {
+        // Egress loses no packet even without ECN.
+        (case.load != Load::Ecn || case.direction == Direction::Ingress)
+            && or(&args.load, &[case.load]).contains(&case.load)
             && or(&args.shaper, &[*shaper]).contains(shaper)
     });
-    Ok(entries)
+    Ok(distinct(entries))
 }
 
 fn combinations(args: &Args) -> Result<Vec<Entry>> {
@@ -179,7 +161,7 @@ fn combinations(args: &Args) -> Result<Vec<Entry>> {
             (&[Cubic], &[1])
         };
         for case in cases(args, or(&args.rates, &usual), load, cc, flows) {
-            entries.extend(or(&args.shaper, &[Weir]).iter().map(|&shaper| (case, shaper, 1)));
+            entries.extend(or(&args.shaper, &[Weir]).iter().map(|&shaper| (case, shaper)));
         }
     }
     Ok(entries)

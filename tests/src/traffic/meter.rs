@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-use crate::{stats, wait::PATIENCE};
+use crate::wait::PATIENCE;
 
 #[derive(Debug, Clone, Default)]
 pub struct Throughput {
@@ -20,15 +20,6 @@ impl Throughput {
     /// Bits a second over the whole run.
     pub fn mean(&self) -> f64 {
         self.bytes as f64 * 8.0 / self.elapsed.as_secs_f64()
-    }
-
-    pub fn mean_after_first(&self) -> f64 {
-        stats::mean(self.seconds.get(1..).unwrap_or_default())
-    }
-
-    /// Bits in the fullest second.
-    pub fn peak(&self) -> f64 {
-        stats::max(&self.seconds)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{
     sync::atomic::{AtomicBool, Ordering},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::Result;
@@ -23,6 +23,7 @@ pub struct Requests(Sequence);
 pub struct RequestsReport {
     /// For each request in turn; `None` if it got no answer.
     pub round_trips: Vec<Option<Duration>>,
+    sent: Vec<Instant>,
 }
 
 impl Requests {
@@ -63,7 +64,7 @@ impl Requests {
             for (number, arrived) in arrivals {
                 round_trips[number].get_or_insert(arrived - sent[number]);
             }
-            Ok(RequestsReport { round_trips })
+            Ok(RequestsReport { round_trips, sent })
         }))
     }
 
@@ -75,6 +76,12 @@ impl Requests {
 impl RequestsReport {
     pub fn lost(&self) -> usize {
         self.gaps().iter().sum()
+    }
+
+    /// How many of the requests that were sent from `start` on got no answer.
+    pub fn lost_since(&self, start: Instant) -> usize {
+        let requests = self.sent.iter().zip(&self.round_trips);
+        requests.filter(|(sent, trip)| **sent >= start && trip.is_none()).count()
     }
 
     /// The length of each run of unanswered requests.

@@ -57,6 +57,10 @@ pub struct TcpReport {
     /// Payload bytes received by each flow.
     pub flow_bytes: Vec<u64>,
     pub retransmitted_segments: u64,
+    /// Those whose first copy arrived too.
+    pub needless_retransmits: u64,
+    /// How often a sender found that segments had overtaken others.
+    pub reorderings: u64,
     pub data_segments: u64,
     /// The senders' smoothed round trips, read ten times a second.
     pub rtts_ms: Vec<f64>,
@@ -104,6 +108,8 @@ impl Tcp {
                 received,
                 flow_bytes,
                 retransmitted_segments: total(|info| info.retransmitted_segments),
+                needless_retransmits: total(|info| info.doubled_segments),
+                reorderings: total(|info| info.reorderings),
                 data_segments: total(|info| info.data_segments),
                 rtts_ms,
             })

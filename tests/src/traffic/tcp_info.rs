@@ -10,13 +10,16 @@ use socket2::Socket;
 pub struct TcpInfo {
     pub smoothed_rtt_micros: u32,
     pub retransmitted_segments: u32,
+    /// Segments that the receiver reported getting twice.
+    pub doubled_segments: u32,
+    pub reorderings: u32,
     pub data_segments: u32,
 }
 
 impl TcpInfo {
     pub fn of(socket: &Socket) -> io::Result<Self> {
         // libc's `tcp_info` ends before `tcpi_data_segs_out`.
-        let mut words = [0u32; 40];
+        let mut words = [0u32; 56];
         let mut len = size_of_val(&words) as libc::socklen_t;
         // SAFETY: the kernel writes at most `len` bytes to `words`, and both
         // outlive the call.
@@ -27,6 +30,8 @@ impl TcpInfo {
         Ok(Self {
             smoothed_rtt_micros: words[17],
             retransmitted_segments: words[25],
+            doubled_segments: words[54],
+            reorderings: words[55],
             data_segments: words[39],
         })
     }
