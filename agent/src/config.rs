@@ -5,19 +5,15 @@ mod tests;
 
 use std::{path::PathBuf, sync::Arc};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Error, Result, anyhow, bail};
 use tracing::{error, info, warn};
 use weir_api::{
-    any_case::AnyCase,
     node_config::{LastGood, NodeConfig},
     store,
-    text::{Printable, without_bom},
+    text::Printable,
 };
 
 use crate::cli::Dirs;
-
-/// The largest node config. A ConfigMap holds no more.
-const MAX_BYTES: usize = 1 << 20;
 
 pub struct ConfigFile {
     path: Option<PathBuf>,
@@ -41,7 +37,8 @@ impl ConfigFile {
             Self { path, last_good_path, seen: None, config: Arc::default(), problem: None };
         file.reload();
         if let Some(problem) = &file.problem {
-            let Some(config) = file.last_good().and_then(|text| parse(&text).ok()) else {
+            let Some(config) = file.last_good().and_then(|text| NodeConfig::parse(&text).ok())
+            else {
                 bail!("{problem}");
             };
             file.config = Arc::new(config);
@@ -97,21 +94,10 @@ impl ConfigFile {
             bail!("it is empty; write {{}} to go back to the defaults");
         }
         let text = str::from_utf8(bytes).context("it is not UTF-8")?;
-        let config = parse(text)?;
+        let config = NodeConfig::parse(text).map_err(Error::msg)?;
         if let Err(error) = store::save(&self.last_good_path, &LastGood { text: text.to_owned() }) {
             warn!("{error}");
         }
         Ok(config)
     }
-}
-
-pub fn parse(text: &str) -> Result<NodeConfig> {
-    if text.len() > MAX_BYTES {
-        bail!("it has {} bytes; the most is {MAX_BYTES}", text.len());
-    }
-    let config: Option<AnyCase<NodeConfig>> = serde_saphyr::from_str(without_bom(text))
-        .map_err(|error| anyhow!("{}", error.without_snippet()))?;
-    let config = config.map(|AnyCase(config)| config).unwrap_or_default();
-    config.validate().map_err(|message| anyhow!(message))?;
-    Ok(config)
 }

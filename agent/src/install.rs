@@ -22,7 +22,7 @@ use weir_install::{
     conflist::Stock,
 };
 
-use crate::{cli::Dirs, config, kernel::Features};
+use crate::{cli::Dirs, kernel::Features};
 
 const RELEASE: &str = env!("CARGO_PKG_VERSION");
 
@@ -123,7 +123,10 @@ fn plugin_source() -> Result<PathBuf> {
 
 fn configured_stock(args: &InstallArgs) -> Result<Stock> {
     let read = |path: &PathBuf| {
-        let parse = || config::parse(str::from_utf8(&store::read_bounded(path)?)?);
+        let parse = || {
+            let bytes = store::read_bounded(path)?;
+            NodeConfig::parse(str::from_utf8(&bytes)?).map_err(anyhow::Error::msg)
+        };
         parse().with_context(|| format!("cannot use the node config {}", path.display()))
     };
     let config = args.config.as_ref().map(read).transpose()?.unwrap_or_default();

@@ -69,7 +69,7 @@ impl Board {
         let card = Arc::new(card);
         let old = lock(&self.cards).insert(id, card.clone()).unwrap_or_default();
         for problem in card.status.problems.iter().filter(|it| !old.status.problems.contains(it)) {
-            warn!("{}: {problem}", self.title(id, &card));
+            warn!("{}: {problem}", self.read(id, &card).title());
         }
     }
 
@@ -100,16 +100,6 @@ impl Board {
         users.map(|(slot, user)| (*slot, user.clone())).collect()
     }
 
-    fn title(&self, id: BondId, card: &Card) -> String {
-        match (&card.status.uplink, self.users(id).first()) {
-            (Some(name), _) => format!("uplink {name}"),
-            (None, Some((_, user))) => {
-                format!("{} {}", user.record.pod_name(), user.record.interface)
-            }
-            (None, None) => "a bond".to_owned(),
-        }
-    }
-
     fn cards(&self) -> Vec<(BondId, Arc<Card>)> {
         lock(&self.cards).iter().map(|(id, card)| (*id, card.clone())).collect()
     }
@@ -122,7 +112,7 @@ impl Board {
                 && self.tables.bond(id).choice().active().is_none();
             let own = card.status.problems.iter().map(String::as_str);
             for problem in own.chain(is_down.then_some("every link is down")) {
-                problems.push(format!("{}: {problem}", self.title(id, &card)));
+                problems.push(format!("{}: {problem}", self.read(id, &card).title()));
             }
         }
         problems
@@ -210,7 +200,7 @@ impl Board {
             Some(to) => format!("switched from {from} to {to} ({reason})"),
             None => format!("lost {from}, its last link"),
         };
-        info!("{} {}", self.title(id, &card), Printable(&news));
+        info!("{} {}", self.read(id, &card).title(), Printable(&news));
         let tell = |it: &Record| Some((it.pod.clone()?, format!("{} {news}", it.interface)));
         self.users(id).iter().filter_map(|(_, user)| tell(&user.record)).collect()
     }

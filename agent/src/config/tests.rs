@@ -1,16 +1,16 @@
-use weir_api::node_config::Mode;
+use weir_api::node_config::{MAX_BYTES, Mode};
 
 use super::*;
 
 const CLEAN: &str = include_str!("../../fixtures/v1/config.yaml");
 
 fn error(text: &str) -> String {
-    parse(text).unwrap_err().to_string()
+    NodeConfig::parse(text).unwrap_err()
 }
 
 #[test]
 fn spelling_changes_nothing() {
-    let clean = parse(CLEAN).unwrap();
+    let clean = NodeConfig::parse(CLEAN).unwrap();
     assert!(clean.mode == Mode::Observe && !clean.standard_annotations);
     assert_eq!(clean.limits.max.ingress, Some("5G".parse().unwrap()));
     let respellings: [&[(&str, &str)]; 4] = [
@@ -21,7 +21,7 @@ fn spelling_changes_nothing() {
     ];
     for changes in respellings {
         let text = changes.iter().fold(CLEAN.to_owned(), |text, (old, new)| text.replace(old, new));
-        assert_eq!(parse(&text).unwrap(), clean, "{changes:?}");
+        assert_eq!(NodeConfig::parse(&text).unwrap(), clean, "{changes:?}");
     }
 }
 
@@ -29,7 +29,7 @@ fn spelling_changes_nothing() {
 fn a_section_may_be_left_empty() {
     for text in ["", "# nothing\n", "{}", "limits:\n", "limits:\n  max:\n", "uplinks:\nnetworks:\n"]
     {
-        assert_eq!(parse(text).unwrap(), NodeConfig::default(), "{text:?}");
+        assert_eq!(NodeConfig::parse(text).unwrap(), NodeConfig::default(), "{text:?}");
     }
 }
 

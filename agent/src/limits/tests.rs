@@ -2,7 +2,7 @@ use proptest::prelude::*;
 use serde_json::json;
 
 use super::*;
-use crate::{cluster::PodFacts, config};
+use crate::cluster::PodFacts;
 
 /// A pod `shop/web` with one interface, and everything that can limit it.
 struct Setting {
@@ -28,7 +28,7 @@ impl Setting {
             "pod": {"namespace": "shop", "name": "web"}, "podUid": "u1",
         });
         let (record, config) =
-            (serde_json::from_value(record).unwrap(), config::parse(config).unwrap());
+            (serde_json::from_value(record).unwrap(), NodeConfig::parse(config).unwrap());
         Self { record, chosen: Override::default(), config, cluster: Cluster::default() }
     }
 

@@ -34,6 +34,17 @@ pub struct BondStatus {
     pub problems: Vec<String>,
 }
 
+impl BondStatus {
+    /// Such as `uplink provider` or `shop/web net1`.
+    pub fn title(&self) -> String {
+        match (&self.uplink, self.attachments.first()) {
+            (Some(name), _) => format!("uplink {name}"),
+            (None, Some(user)) => format!("{} {}", user.pod_name(), user.interface),
+            (None, None) => "a bond".to_owned(),
+        }
+    }
+}
+
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]

@@ -18,6 +18,8 @@ use crate::{
 };
 
 pub const VERSION: u32 = 1;
+/// The largest node config. A ConfigMap holds no more.
+pub const MAX_BYTES: usize = 1 << 20;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
@@ -50,6 +52,20 @@ impl Default for NodeConfig {
 }
 
 impl NodeConfig {
+    /// Reads and validates YAML or JSON. Text with no keys gives the defaults.
+    #[cfg(feature = "yaml")]
+    pub fn parse(text: &str) -> Result<Self, String> {
+        use crate::{any_case::AnyCase, text::without_bom};
+
+        if text.len() > MAX_BYTES {
+            return Err(format!("it has {} bytes; the most is {MAX_BYTES}", text.len()));
+        }
+        let config: Option<AnyCase<Self>> = serde_saphyr::from_str(without_bom(text))
+            .map_err(|error| error.without_snippet().to_string())?;
+        let config = config.map(|AnyCase(config)| config).unwrap_or_default();
+        config.validate().map(|()| config)
+    }
+
     /// Checks what the types cannot. The message names the key.
     pub fn validate(&self) -> Result<(), String> {
         if self.version != VERSION {

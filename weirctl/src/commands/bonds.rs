@@ -22,15 +22,6 @@ pub fn run(context: &Context) -> Result<()> {
     })
 }
 
-/// Such as `uplink provider` or `shop/web net1`.
-pub fn title(bond: &BondStatus) -> String {
-    match (&bond.uplink, bond.attachments.first()) {
-        (Some(name), _) => format!("uplink {name}"),
-        (None, Some(user)) => format!("{} {}", user.pod_name(), user.interface),
-        (None, None) => "a bond".to_owned(),
-    }
-}
-
 fn describe(bond: &BondStatus) -> Vec<String> {
     let mut facts = vec![("Active", bond.active.clone().unwrap_or_else(|| "none".to_owned()))];
     if bond.datapath == Datapath::Ebpf {
@@ -50,7 +41,7 @@ fn describe(bond: &BondStatus) -> Vec<String> {
     bond.links.iter().for_each(|link| table.row(cells(link)));
     let facts = facts.into_iter().map(|(name, value)| format!("{:13}{value}", format!("{name}:")));
     let body = facts.chain(table.lines()).map(|line| format!("  {line}"));
-    let heading = format!("{}: {} ({})", title(bond), bond.mode, bond.datapath);
+    let heading = format!("{}: {} ({})", bond.title(), bond.mode, bond.datapath);
     [heading].into_iter().chain(body).collect()
 }
 

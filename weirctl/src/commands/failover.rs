@@ -8,7 +8,6 @@ use weir_api::{
     protocol::{Request, Target},
 };
 
-use super::bonds::title;
 use crate::Context;
 
 #[derive(Debug, clap::Args)]
@@ -33,7 +32,7 @@ pub fn run(context: &Context, Args { pod, uplink, interface, to }: Args) -> Resu
     let target = of_pod.or(uplink.map(BondTarget::Uplink)).context("name a pod or an uplink")?;
     let moved: BondListing = context.agent.ask(Request::Failover { target, to })?;
     let confirm = |bond: &BondStatus| {
-        format!("{}: {} is active", title(bond), bond.active.as_deref().unwrap_or("no link"))
+        format!("{}: {} is active", bond.title(), bond.active.as_deref().unwrap_or("no link"))
     };
     context.out.show(&moved, || moved.bonds.iter().map(confirm).collect())
 }

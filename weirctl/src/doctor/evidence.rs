@@ -7,7 +7,6 @@ use std::{
 
 use serde_json::Value;
 use weir_api::{
-    any_case::AnyCase,
     client::{self, ClientError},
     node_config::{LastGood, Mode, NodeConfig},
     paths::{BpfDir, DEFAULT_STATE_DIR},
@@ -54,7 +53,9 @@ impl Evidence {
         Self {
             attachments: listing.map(|listing| listing.attachments).unwrap_or_default(),
             records: ids.into_iter().filter_map(|id| run_dir.load_record(id).ok()?).collect(),
-            config: last_good.and_then(|last| node_config(&last.text)).unwrap_or_default(),
+            config: last_good
+                .and_then(|last| NodeConfig::parse(&last.text).ok())
+                .unwrap_or_default(),
             bpf_dir: status
                 .as_ref()
                 .map_or_else(|_| agent.bpf_dir(), |it| BpfDir(it.bpf_dir.clone())),
@@ -73,11 +74,6 @@ impl Evidence {
     pub fn configs(&self) -> Vec<PathBuf> {
         weir_install::conf_dir::configs(&self.conf_dir).unwrap_or_default()
     }
-}
-
-/// As leniently as the agent read it.
-fn node_config(text: &str) -> Option<NodeConfig> {
-    serde_saphyr::from_str(without_bom(text)).ok().map(|AnyCase(config)| config)
 }
 
 /// Every plugin's entry in a config file, those that Multus embeds included.
@@ -99,16 +95,4 @@ pub fn entries_in(path: &Path) -> Vec<Value> {
 pub fn field<'a>(object: &'a Value, key: &str) -> &'a Value {
     let mut members = object.as_object().into_iter().flatten();
     members.rfind(|(name, _)| name.eq_ignore_ascii_case(key)).map_or(&Value::Null, |(_, it)| it)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_node_config_is_read_in_any_letter_case() {
-        let config =
-            node_config("\u{feff}Mode: observe\r\nStandardAnnotations: false\r\n").unwrap();
-        assert_eq!((config.mode, config.standard_annotations), (Mode::Observe, false));
-    }
 }
