@@ -1,15 +1,19 @@
 //! What changes behind the agent's back. The bond cases cover cut and replaced
 //! links, and the CNI cases a reboot's leases.
 
-use std::fs;
+use std::{fs, thread, time::Instant};
 
-use weir_api::{protocol::Request, status::Listing};
+use weir_api::{node_config::Mode, protocol::Request, status::Listing};
 use weir_tests::{inventory::Inventory, prelude::*, sandbox};
 
 use super::{add_limited, ensure_held};
 
 pub fn cases() -> Vec<Case> {
-    vec![case!(what_changed_meanwhile_is_put_right), case!(drift_is_repaired_and_a_reboot_is_clean)]
+    vec![
+        case!(what_changed_meanwhile_is_put_right),
+        case!(a_pod_that_had_its_del_is_not_swept).host_only(),
+        case!(drift_is_repaired_and_a_reboot_is_clean),
+    ]
 }
 
 fn listed(node: &Node) -> Result<Vec<String>> {
@@ -63,6 +67,34 @@ fn what_changed_meanwhile_is_put_right() -> Result<()> {
     node.ip("link delete other")?;
     [&mut kept, &mut added, &mut vanished].into_iter().try_for_each(|pod| node.del(&list, pod))?;
     Inventory::take(&node, &[])?.same_as(&before)
+}
+
+/// The pauses aim each pod's first audit, a second after its ADD, between its
+/// DEL and the agent's next look at the records. A miss cannot fail the case.
+fn a_pod_that_had_its_del_is_not_swept() -> Result<()> {
+    let (node, list) = (Node::new()?, Conflist::routed());
+    node.write_config("{}")?;
+    node.start_agent()?;
+    let mut pods = Vec::new();
+    for number in 0..6 {
+        pods.push((add_limited(&node, &list, &format!("pod-{number}"))?, Instant::now()));
+        thread::sleep(millis(80));
+    }
+    for (mut pod, added) in pods {
+        thread::sleep(millis(800).saturating_sub(added.elapsed()));
+        node.del(&list, &mut pod)?;
+        pod.remove()?;
+    }
+
+    // The agent lists the records whenever it reads its config.
+    node.write_config("mode: observe")?;
+    eventually("the agent has looked again", || {
+        ensure!(node.status()?.mode == Mode::Observe);
+        Ok(())
+    })?;
+    let swept = node.metrics()?.get("weir_agent_swept_total", &[])?;
+    ensure!(swept == 0.0, "{swept} pods were swept");
+    Ok(())
 }
 
 fn drift_is_repaired_and_a_reboot_is_clean() -> Result<()> {
