@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    os::unix::fs::symlink,
+    os::unix::fs::{PermissionsExt, symlink},
     path::{Path, PathBuf},
     process::Command,
 };
@@ -21,6 +21,7 @@ const UNIT: &str = "/usr/lib/systemd/system/weir-agent.service";
 pub fn cases() -> Vec<Case> {
     vec![
         case!(the_deb_limits_a_pod_and_leaves_nothing).cluster(),
+        case!(the_deb_enables_its_service_unless_upgraded).cluster(),
         case!(cargo_install_limits_a_pod).cluster(),
         case!(the_tarballs_plugin_needs_no_libc).cluster(),
     ]
@@ -63,13 +64,19 @@ fn limit_a_pod(node: &Node, agent: Command) -> Result<()> {
     Ok(())
 }
 
-fn the_deb_limits_a_pod_and_leaves_nothing() -> Result<()> {
+/// Readies the sandbox for dpkg, and returns a copy of the package.
+fn deb_to_install() -> Result<PathBuf> {
     let deb = scratch("weir.deb");
     fs::copy(packaged(".deb")?, &deb)?;
     ["/usr", "/etc", "/opt"].into_iter().try_for_each(overlay)?;
     // The sandbox's /var/lib is empty, so dpkg starts a database of its own.
     sh("mkdir -p /etc/cni /var/lib/dpkg/info /var/lib/dpkg/updates; touch /var/lib/dpkg/status")?;
     mount_new("tmpfs", "/etc/cni")?;
+    Ok(deb)
+}
+
+fn the_deb_limits_a_pod_and_leaves_nothing() -> Result<()> {
+    let deb = deb_to_install()?;
     let node = node_with(Path::new("/opt/cni/bin/weir"))?;
     let dpkg = |args: &str| sh(&format!("dpkg --log=/dev/null {args}"));
     dpkg(&format!("--install {}", deb.display()))?;
@@ -90,9 +97,40 @@ fn the_deb_limits_a_pod_and_leaves_nothing() -> Result<()> {
 
     dpkg("--purge weir")?;
     ensure!(fs::read_to_string(conflist)? == primary, "the conflist still names the plugin");
-    let ours = files.lines().chain(["/sys/fs/bpf/weir"]).filter(|path| path.contains("weir"));
+    let ours = files
+        .lines()
+        .chain(["/sys/fs/bpf/weir", "/var/lib/weir.removed"])
+        .filter(|path| path.contains("weir"));
     let left: Vec<_> = ours.filter(|path| fs::symlink_metadata(path).is_ok()).collect();
     ensure!(left.is_empty(), "left behind: {left:?}");
+    Ok(())
+}
+
+/// No systemd runs in the sandbox, so its two commands only note their arguments.
+fn the_deb_enables_its_service_unless_upgraded() -> Result<()> {
+    let install = format!("--install {}", deb_to_install()?.display());
+    let (tools, calls) = (scratch("tools"), scratch("calls"));
+    fs::create_dir_all("/run/systemd/system")?;
+    fs::create_dir(&tools)?;
+    for tool in ["systemctl", "deb-systemd-invoke"].map(|name| tools.join(name)) {
+        fs::write(&tool, format!("#!/bin/sh\necho \"$1\" >> {}\n", calls.display()))?;
+        fs::set_permissions(tool, fs::Permissions::from_mode(0o755))?;
+    }
+    // The agent never runs, so there is no state dir to tell these apart by.
+    let steps: [(&str, &str, &[&str]); 5] = [
+        ("the first install", &install, &["enable", "start"]),
+        ("an upgrade", &install, &["try-restart"]),
+        ("a removal", "--remove weir", &["disable"]),
+        ("an install after a removal", &install, &["enable", "start"]),
+        ("the next upgrade", &install, &["try-restart"]),
+    ];
+    for (step, args, expected) in steps {
+        fs::write(&calls, "")?;
+        sh(&format!("PATH={}:$PATH dpkg --log=/dev/null {args}", tools.display()))?;
+        let text = fs::read_to_string(&calls)?;
+        let verbs: Vec<_> = text.lines().filter(|verb| *verb != "daemon-reload").collect();
+        ensure!(verbs == expected, "{step} ran {verbs:?}");
+    }
     Ok(())
 }
 
