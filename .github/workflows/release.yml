@@ -1,5 +1,5 @@
-# Publishes a tag vX.Y.Z: the image and the chart to the repository's container
-# registry, and every package to its releases.
+# Publishes a tag vX.Y.Z: the image and the chart to the container registry that
+# the repository variable REGISTRY names, and every package to the repository's releases.
 name: release
 
 on:
@@ -15,8 +15,15 @@ jobs:
     runs-on: ubuntu-24.04
     env:
       GH_TOKEN: ${{ github.token }}
-      REGISTRY: ghcr.io
+      REGISTRY: ${{ vars.REGISTRY }}
     steps:
+      - name: Check the settings
+        run: |
+          if [ -z "$REGISTRY" ]; then
+            echo "::error::Set the repository variable REGISTRY to the container registry's host name; see docs/development.md"
+            exit 1
+          fi
+
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
