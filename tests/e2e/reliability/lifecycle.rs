@@ -15,7 +15,10 @@ use super::{LIMIT, add_limited, ensure_refused, programs};
 const KILLS: u32 = 20;
 
 pub fn cases() -> Vec<Case> {
-    vec![case!(kills_and_upgrades_lose_nothing).timeout(secs(400))]
+    vec![
+        case!(kills_and_upgrades_lose_nothing).timeout(secs(400)),
+        case!(a_new_pod_inherits_no_counts).host_only(),
+    ]
 }
 
 /// Traffic through a chained pod and both kinds of bonded pod, and the counters
@@ -127,4 +130,23 @@ fn kills_and_upgrades_lose_nothing() -> Result<()> {
     ensure!(programs::running(&node)? == first, "the rollback left a newer program");
     witness.sees_counters_rise(&node)?;
     witness.finish()
+}
+
+/// An agent that starts on an empty node hands out the first slot again.
+fn a_new_pod_inherits_no_counts() -> Result<()> {
+    const PACKETS: u64 = 200;
+    let node = Node::start()?;
+    let (peer, list) = (node.peer()?, Conflist::chained());
+    let sent = |pod: &Pod| anyhow::Ok(node.attachment(pod)?.egress.traffic.packets);
+    let (mut old, mut new) = (Pod::new("old")?, Pod::new("new")?);
+    node.add(&list, &mut old)?;
+    old.to(&peer).reach()?;
+    Numbered::every(millis(1)).count(PACKETS as usize).run(old.to(&peer))?;
+    ensure!(sent(&old)? >= PACKETS);
+    node.del(&list, &mut old)?;
+    node.stop_agent()?;
+    node.start_agent()?;
+    node.add(&list, &mut new)?;
+    ensure!(sent(&new)? < PACKETS, "it starts at {}", sent(&new)?);
+    Ok(())
 }
