@@ -39,7 +39,14 @@ pub fn tools() -> Result<String> {
 /// Builds what the listed `cases` run.
 pub fn build_products(profile: Profile, cases: &str) -> Result<()> {
     package::run(&package::Args::local(profile))?;
-    if cases.contains("cargo_install") { cargo_install() } else { Ok(()) }
+    if cases.contains("cargo_install") {
+        cargo_install()?;
+        // It has moved the dev build's programs away.
+        if profile == Profile::Dev {
+            profile.cargo().run()?;
+        }
+    }
+    Ok(())
 }
 
 /// Leaves the programs in `target/cargo-install/bin`.
