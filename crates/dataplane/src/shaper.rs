@@ -145,9 +145,12 @@ impl Shape {
             return self.horizon;
         }
         // A few large windows overshoot as they start, and would lose whole GSO
-        // packets. Many small ones would fill any room for good.
-        let window = queued.max(state.mean_queued.get() as u32);
-        self.cost(window.wrapping_mul(2)).min(self.horizon.halved(1)).min(OVERSHOOT)
+        // packets. Many small ones would fill any room for good. All flows get the
+        // same room, or the largest would keep the others out.
+        let fading = state.most_queued.get();
+        let window = u64::from(queued).max(fading - (fading >> 5));
+        state.most_queued.set(window);
+        self.cost((window as u32).wrapping_mul(2)).min(self.horizon.halved(1)).min(OVERSHOOT)
     }
 
     /// Whether the bulk packet that was due at `departure` is out of the queue,

@@ -206,6 +206,20 @@ fn only_large_windows_overshoot_the_horizon() {
     assert!((millis(50)..millis(52)).contains(&delay_at_the_horizon(128)));
 }
 
+#[test]
+fn a_small_window_gets_the_room_that_large_ones_get() {
+    let mut shaper = Shaper::new(Way::Ingress, 100_000_000);
+    // One large window, and many small ones.
+    let mut flow = 0;
+    while shaper.state.delay(&shaper.shape, shaper.now) < Span::from_millis(65) {
+        shaper.offer(0, 3 * FRAME);
+        flow += 1;
+        for _ in 0..3 {
+            assert_ne!(shaper.offer(flow, FRAME), Verdict::Drop(DropReason::Horizon));
+        }
+    }
+}
+
 /// One flow that keeps 100 packets queued, and its congestion drops and marks.
 fn standing_queue(takes_marks: bool) -> (usize, usize) {
     let mut shaper = Shaper { takes_marks, ..Shaper::new(Way::Ingress, 100_000_000) };

@@ -31,7 +31,9 @@ pub struct State {
     pub(super) backstop: Clock,
     /// When the last bulk packet is due.
     pub(super) last_departure: Racy<Instant>,
-    reserved: [u64; 6],
+    /// The most bytes that one flow has had queued lately.
+    pub(super) most_queued: Racy<u64>,
+    reserved: [u64; 5],
 }
 
 impl State {
@@ -100,7 +102,8 @@ impl State {
             misses: Racy::new(words[7]),
             backstop: clock(8),
             last_departure: instant(9),
-            reserved: [0; 6],
+            most_queued: Racy::new(words[10]),
+            reserved: [0; 5],
         }
     }
 }
