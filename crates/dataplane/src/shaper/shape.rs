@@ -94,7 +94,9 @@ impl Shape {
             // its share of the queue.
             unresponsive_bytes: match way {
                 Way::Egress => TARGET.halved(1).bytes_at(bits_per_second).max(4 * frame_bytes),
-                Way::Ingress => TARGET.bytes_at(bits_per_second).max(6 * frame_bytes),
+                Way::Ingress => {
+                    TARGET.bytes_at(bits_per_second).max(MIN_PACKETS_TO_DROP * frame_bytes)
+                }
             }
             .min(flow_bytes),
             pacer,
