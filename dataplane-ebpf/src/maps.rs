@@ -40,6 +40,18 @@ static UNSHAPED: LpmTrie<Subnet, u8> = LpmTrie::pinned(MAX_SUBNETS, BPF_F_NO_PRE
 /// The smallest size that is a whole number of pages on every architecture.
 #[map]
 static WAKEUPS: RingBuf = RingBuf::pinned(64 << 10, 0);
+#[map]
+static FOR_IFB: PerCpuArray<u32> = PerCpuArray::pinned(1, 0);
+
+/// Notes whether the packet that this CPU has in hand is for the slot's ifb, and
+/// returns what was noted before.
+#[inline(always)]
+pub fn swap_for_ifb(slot: Slot, is_for_ifb: bool) -> bool {
+    let Some(note) = FOR_IFB.get_ptr_mut(0) else { return false };
+    let own = slot.0.wrapping_add(1);
+    // SAFETY: as in `count`.
+    unsafe { note.replace(if is_for_ifb { own } else { 0 }) == own }
+}
 
 #[inline(always)]
 pub fn bypassed() -> bool {

@@ -5,7 +5,7 @@ use aya_ebpf::{Global, macros::classifier, programs::TcContext};
 use aya_log_ebpf::debug;
 use weir_dataplane::{
     maps::{Attachment, DropReason, Flags, Slot, Subnet, Way, class},
-    shaper::{Pacer, Packet, Release, Shape, Verdict},
+    shaper::{Pacer, Packet, Release, Shape, Verdict, tag},
     time::{Instant, Span},
     wire::{Network, Size},
 };
@@ -15,15 +15,11 @@ use crate::{
     skb::{self, DROP, NEXT, Skb},
 };
 
-/// In `tc_index`, which survives a veth: the host end has charged this packet.
-const CHARGED: u32 = 0x5745;
-/// The same in the flow hash, above the bits by which `fq` tells flows apart.
-/// A later program that ends the chain resets `tc_index`, and one that rewrites
-/// addresses may reset the hash, so a packet carries both.
+/// Stands in for the [`tag`] on a frame that is not IP, which loses its departure
+/// time in a veth. It is in the flow hash, above the bits by which `fq` tells
+/// flows apart. Release 0.1.0 tags every packet so.
 const CHARGED_HASH: u32 = 0x9d15_2c00;
 const FLOW_BITS: u32 = 0x3ff;
-/// In `tc_index`: the packet has been shaped in the pod, and is for its ifb.
-const FOR_IFB: u32 = 0x5746;
 /// Before 6.7, `fq` sends this priority without looking at the timestamp.
 const TC_PRIO_CONTROL: u32 = 7;
 
@@ -39,6 +35,7 @@ pub fn weir_pod_out(ctx: TcContext) -> i32 {
         return DROP;
     }
     if !has_host_end {
+        remove_tags(pass.skb);
         pass.count();
     }
     NEXT
@@ -47,8 +44,7 @@ pub fn weir_pod_out(ctx: TcContext) -> i32 {
 #[classifier]
 pub fn weir_host_in(ctx: TcContext) -> i32 {
     let Some(pass) = Pass::new(&ctx, Way::Egress) else { return NEXT };
-    // One pod must not vouch for a packet to another.
-    take_charged_marks(pass.skb);
+    remove_tags(pass.skb);
     if pass.shape().is_limited()
         && let Some(state) = maps::state(pass.slot, pass.way)
     {
@@ -70,15 +66,21 @@ pub fn weir_host_out(ctx: TcContext) -> i32 {
     if !pass.pace(true) {
         return DROP;
     }
-    pass.skb.set_tc_index(CHARGED);
-    pass.skb.set_hash(CHARGED_HASH | pass.skb.hash() & FLOW_BITS);
+    if pass.shape().pacer != Pacer::NONE {
+        pass.add_tag();
+    }
     NEXT
 }
 
 #[classifier]
 pub fn weir_pod_in(ctx: TcContext) -> i32 {
     let Some(pass) = Pass::new(&ctx, Way::Ingress) else { return NEXT };
-    let verdict = if take_charged_marks(pass.skb) && pass.attachment.flags.has(Flags::HOST_OUT) {
+    if pass.attachment.ifb != 0 {
+        // Another program may have ended the chain for the last packet.
+        maps::swap_for_ifb(pass.slot, false);
+    }
+    let is_tagged = take_hash_tag(pass.skb) || pass.skb.departure().is_some_and(tag::is_on);
+    let verdict = if is_tagged && pass.attachment.flags.has(Flags::HOST_OUT) {
         pass.report_release();
         NEXT
     } else if pass.is_limited() {
@@ -95,9 +97,9 @@ pub fn weir_pod_in(ctx: TcContext) -> i32 {
 
 #[classifier]
 pub fn weir_pod_queue(ctx: TcContext) -> i32 {
-    let skb = Skb::new(&ctx);
-    let ifb = maps::attachment(skb.take_slot()).map_or(0, |attachment| attachment.ifb);
-    let is_for_ifb = skb.take_mark(FOR_IFB) && ifb != 0;
+    let slot = Skb::new(&ctx).take_slot();
+    let ifb = maps::attachment(slot).map_or(0, |attachment| attachment.ifb);
+    let is_for_ifb = maps::swap_for_ifb(slot, false) && ifb != 0;
     if IFB_BY_ACTION.load() != 0 {
         is_for_ifb.into()
     } else if is_for_ifb {
@@ -107,14 +109,26 @@ pub fn weir_pod_queue(ctx: TcContext) -> i32 {
     }
 }
 
-/// Whether the host end has charged the packet. It wipes the marks.
+/// Whether the hash says that the host end has charged the packet. The hash is
+/// then wiped.
 #[inline(always)]
-fn take_charged_marks(skb: Skb) -> bool {
-    let is_in_hash = skb.hash() & !FLOW_BITS == CHARGED_HASH;
-    if is_in_hash {
+fn take_hash_tag(skb: Skb) -> bool {
+    let is_tagged = skb.hash() & !FLOW_BITS == CHARGED_HASH;
+    if is_tagged {
         skb.forget_hash();
     }
-    skb.take_mark(CHARGED) | is_in_hash
+    is_tagged
+}
+
+/// For what leaves a pod: one pod must not vouch for a packet to another.
+#[inline(always)]
+fn remove_tags(skb: Skb) {
+    take_hash_tag(skb);
+    if let Some(departure) = skb.departure()
+        && tag::is_on(departure)
+    {
+        skb.set_departure(tag::remove(departure));
+    }
 }
 
 #[inline(always)]
@@ -225,12 +239,27 @@ impl Pass {
         true
     }
 
+    /// Tells the pod's end that a packet that has been paced is charged.
+    #[inline(always)]
+    fn add_tag(&self) {
+        if self.skb.network() == Network::Other {
+            return self.skb.set_hash(CHARGED_HASH | self.skb.hash() & FLOW_BITS);
+        }
+        let departure = match self.skb.tstamp() {
+            // `fq` would put a packet with an earlier time ahead of its own flow.
+            0 if self.shape().pacer == Pacer::FQ => skb::monotonic_nanos(),
+            0 => tag::UNTIMED,
+            departure => departure,
+        };
+        self.skb.set_departure(tag::add(departure));
+    }
+
     /// Holds ingress that missed the host end to the limit: in the pod's ifb,
     /// or by policing until the agent has made one.
     #[inline(always)]
     fn shape_in_pod(&self) -> i32 {
         if self.attachment.ifb != 0 {
-            self.skb.set_tc_index(FOR_IFB);
+            maps::swap_for_ifb(self.slot, true);
             return if self.queue(false) { NEXT } else { DROP };
         }
         let Some(state) = maps::state(self.slot, self.way) else { return NEXT };
@@ -264,6 +293,7 @@ impl Pass {
     fn report_release(&self) {
         if self.shape().pacer == Pacer::HTB
             && let Some(departure) = self.skb.departure()
+            && departure != tag::UNTIMED
             && let Some(state) = maps::state(self.slot, self.way)
         {
             state.report_release(Instant::from_nanos(departure), now());

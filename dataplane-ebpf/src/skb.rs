@@ -94,7 +94,6 @@ impl Skb {
         hash: u32;
         tstamp_type: u8;
         priority: u32, set_priority;
-        tc_index: u32, set_tc_index;
         tstamp: u64, set_tstamp;
     }
 
@@ -107,18 +106,8 @@ impl Skb {
         slot
     }
 
-    /// Whether `tc_index` holds `mark`, which is then wiped.
-    #[inline(always)]
-    pub fn take_mark(self, mark: u32) -> bool {
-        let is_marked = self.tc_index() == mark;
-        if is_marked {
-            self.set_tc_index(0);
-        }
-        is_marked
-    }
-
     /// Leaves `mark` for the later programs of this hook, and says whether an
-    /// earlier one has. `tc_index` would do, but other CNIs keep flags there.
+    /// earlier one has. Other programs may use this word too.
     #[inline(always)]
     pub fn swap_scratch(self, mark: u32) -> bool {
         const OFFSET: usize = offset_of!(__sk_buff, cb) + 3 * size_of::<u32>();

@@ -3,6 +3,7 @@
 
 mod changes;
 mod evasion;
+mod fields;
 mod neighbours;
 mod programs;
 mod traffic;
@@ -13,10 +14,17 @@ use weir_api::rate::Direction;
 use weir_tests::{prelude::*, traffic::Route};
 
 pub fn cases() -> Vec<Case> {
-    [traffic::cases(), changes::cases(), evasion::cases(), neighbours::cases(), programs::cases()]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        traffic::cases(),
+        changes::cases(),
+        evasion::cases(),
+        fields::cases(),
+        neighbours::cases(),
+        programs::cases(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
 pub fn route<'a>(direction: Direction, pod: &'a Pod, peer: &'a Ns) -> Route<'a> {

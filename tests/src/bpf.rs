@@ -88,7 +88,22 @@ pub enum Placement {
 /// it is dropped.
 pub struct Foreign {
     program: SchedClassifier,
-    count: Array<MapData, u64>,
+    count: Array<MapData, Counts>,
+}
+
+/// The packets, in all and by the top bit of their hash; and then the bits that
+/// have been seen in `mark`, `tc_index` and `cb[0..=3]`.
+type Counts = [u64; 9];
+
+/// What a [`Foreign`] program has found in the fields that other CNIs read.
+#[derive(Debug, Clone, Copy)]
+pub struct Fields {
+    /// Every bit that a packet has had in `mark` and in `tc_index`.
+    pub marks: [u64; 2],
+    /// The same for `cb[0..=3]`, where the kernel's own layers leave some.
+    pub cb: [u64; 4],
+    /// By the top bit of the hash, as RPS would spread them over two CPUs.
+    pub by_hash: [u64; 2],
 }
 
 impl Foreign {
@@ -97,7 +112,12 @@ impl Foreign {
     pub fn new(deliver_to: Option<u32>) -> Result<Self> {
         const REDIRECT_PEER: i32 = 155;
         const PROTOCOL_OFFSET: i16 = 16;
-        let count = Array::<MapData, u64>::create(1, 0)?;
+        const ATOMIC: u8 = 0xdb;
+        const ADD: i32 = 0;
+        const OR: i32 = 0x40;
+        const HASH_OFFSET: i16 = 68;
+        const FIELD_OFFSETS: [i16; 6] = [8, 44, 48, 52, 56, 60];
+        let count = Array::<MapData, Counts>::create(1, 0)?;
         let map = count.map().fd().as_fd().as_raw_fd();
         let mut code = vec![
             set(0, 0),
@@ -105,12 +125,25 @@ impl Foreign {
             instruction(0x61, 2, 1, PROTOCOL_OFFSET, 0),
             instruction(0x15, 2, 0, 1, 0x0800u16.to_be().into()),
             EXIT,
-            // count += 1
-            instruction(0x18, 1, 2, 0, map),
+            // r5 = counts; counts[0] += 1
+            instruction(0x18, 5, 2, 0, map),
             0,
             set(2, 1),
-            instruction(0xdb, 1, 2, 0, 0),
+            instruction(ATOMIC, 5, 2, 0, ADD),
+            // r4 = skb->hash >> 31
+            instruction(0x61, 4, 1, HASH_OFFSET, 0),
+            instruction(0x77, 4, 0, 0, 31),
         ];
+        for half in 0..2 {
+            // if r4 == half, counts[1 + half] += 1
+            let add = instruction(ATOMIC, 5, 2, 8 * (1 + half), ADD);
+            code.extend([instruction(0x55, 4, 0, 1, half.into()), add]);
+        }
+        for (offset, index) in FIELD_OFFSETS.into_iter().zip(3..) {
+            // counts[index] |= the field
+            let or = instruction(ATOMIC, 5, 2, 8 * index, OR);
+            code.extend([instruction(0x61, 2, 1, offset, 0), or]);
+        }
         if let Some(ifindex) = deliver_to {
             code.extend([
                 set(1, ifindex as i32),
@@ -155,6 +188,11 @@ impl Foreign {
     }
 
     pub fn packets(&self) -> Result<u64> {
-        Ok(self.count.get(&0, 0)?)
+        Ok(self.count.get(&0, 0)?[0])
+    }
+
+    pub fn fields(&self) -> Result<Fields> {
+        let [_, low, high, mark, tc_index, cb @ ..] = self.count.get(&0, 0)?;
+        Ok(Fields { marks: [mark, tc_index], cb, by_hash: [low, high] })
     }
 }

@@ -10,7 +10,7 @@ use weir_api::{
     record::NetnsCookie,
 };
 use weir_dataplane::{
-    bond::{BondId, Device, Seat},
+    bond::{BondId, Device, Seat, Trait},
     maps::{Hook, Slot},
 };
 use weir_net::{link::IfIndex, netlink::Netlink, netns::Netns, tc::filter::Side};
@@ -79,13 +79,25 @@ impl Crew<'_> {
         }
     }
 
+    /// The same, telling the programs while the hook may run twice.
+    fn attach_member(&self, point: HookPoint<'_>) -> Result<bool> {
+        if self.kernel.is_attached(&point)? {
+            return Ok(false);
+        }
+        let traits = &self.kernel.bonds.tables.bond(self.id).traits;
+        traits.set(traits.get() | Trait::MovingHook as u64);
+        let attached = self.attach(point);
+        traits.set(traits.get() & !(Trait::MovingHook as u64));
+        attached
+    }
+
     /// Readies a link to be chosen. `last` is what the seat held before.
     pub fn seat(&mut self, seat: Seat, facts: &Facts, last: Option<&Seated>) -> Result<Seated> {
         let last = last.filter(|last| {
             last.facts.index == facts.index
                 && last.files.as_ref().is_none_or(|files| files.carrier_changes().is_some())
         });
-        let attached = self.attach(self.member_point(seat, facts.index));
+        let attached = self.attach_member(self.member_point(seat, facts.index));
         if attached.with_context(|| format!("the link {}", facts.name))? && last.is_some() {
             self.made.push(Part::Hook);
         }

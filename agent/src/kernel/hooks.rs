@@ -90,6 +90,22 @@ impl Kernel {
         attached.with_context(|| format!("cannot attach {}", point.hook.program()))
     }
 
+    /// Whether the stub runs once, and in its place.
+    pub fn is_attached(&self, point: &HookPoint<'_>) -> Result<bool> {
+        if self.features.attach == AttachMethod::Clsact {
+            let filters = point.netlink.filters(point.link, point.side)?;
+            let name = Some(point.filter_name(Action::Direct));
+            let index = filters.iter().position(|filter| filter.name == name);
+            return Ok(index.is_some_and(|index| point.is_in_position(index, filters.len()))
+                && filters.iter().filter(|filter| point.is_same_hook(filter)).count() == 1);
+        }
+        let Some(link) = sys::open_pin(&self.pin_path(point))? else { return Ok(false) };
+        let ours = sys::link_program(link.as_fd())?;
+        let running = point.netns.run(|| sys::query_tcx(point.link, point.side))??;
+        let index = running.iter().position(|id| *id == ours);
+        Ok(index.is_some_and(|index| point.is_in_position(index, running.len())))
+    }
+
     pub fn detach(&self, point: &HookPoint<'_>) -> Result<()> {
         if self.features.attach == AttachMethod::Tcx {
             return Ok(unpin(&self.pin_path(point))?);
@@ -115,14 +131,8 @@ impl Kernel {
 
     fn attach_link(&self, point: &HookPoint<'_>) -> Result<Attached> {
         let path = self.pin_path(point);
-        let old = sys::open_pin(&path)?;
-        if let Some(old) = &old {
-            let ours = sys::link_program(old.as_fd())?;
-            let running = point.netns.run(|| sys::query_tcx(point.link, point.side))??;
-            let index = running.iter().position(|id| *id == ours);
-            if index.is_some_and(|index| point.is_in_position(index, running.len())) {
-                return Ok(Attached::Already);
-            }
+        if self.is_attached(point)? {
+            return Ok(Attached::Already);
         }
         let stub = self.stub(point)?;
         let link = point

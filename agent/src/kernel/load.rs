@@ -90,7 +90,8 @@ fn swap_in(ebpf: &mut Ebpf) -> Result<()> {
     let mut hooks = ProgramArray::try_from(
         ebpf.map_mut(maps::HOOKS).context("the object has no program array")?,
     )?;
-    programs.iter().try_for_each(|(index, program)| Ok(hooks.set(*index, program, 0)?))
+    // Last hook first, so that no program meets a tag that it does not know.
+    programs.iter().rev().try_for_each(|(index, program)| Ok(hooks.set(*index, program, 0)?))
 }
 
 fn layout(dir: &BpfDir) -> Result<Array<MapData, u32>> {

@@ -174,6 +174,8 @@ pub enum Trait {
     Patient = 8,
     /// `numGratArp` is not 0.
     Announces = 16,
+    /// The agent is moving a member's hook, so a frame may pass it twice.
+    MovingHook = 32,
 }
 
 #[cfg_attr(not(target_arch = "bpf"), derive(Default))]

@@ -38,6 +38,9 @@ pub const FLOWS: &str = "FLOWS";
 pub const UNSHAPED: &str = "UNSHAPED";
 /// Ring buffer of [`Slot`]s whose ingress needs a queue in the pod.
 pub const WAKEUPS: &str = "WAKEUPS";
+/// Per-CPU array of one `u32`, in which [`Hook::PodIn`] tells [`Hook::PodQueue`]
+/// that the packet in hand is for the ifb: the slot plus one, or else 0.
+pub const FOR_IFB: &str = "FOR_IFB";
 
 /// Not a map, but a `u32` constant that is set at load. If it is not 0,
 /// [`Hook::PodQueue`] only says whether a packet is for the ifb, and the filter's

@@ -6,6 +6,7 @@ mod congestion;
 mod flows;
 mod shape;
 mod state;
+pub mod tag;
 
 pub use clock::Clock;
 pub use flows::Flows;

@@ -3,15 +3,15 @@
 
 use aya_ebpf::{helpers::generated::bpf_loop, macros::classifier, programs::TcContext};
 use weir_dataplane::{
-    bond::{Bond, Discard, Ethernet, MAX_SEGMENT_PORTS, MemberId, Port, Segment, Station},
+    bond::{Bond, Discard, Ethernet, MAX_SEGMENT_PORTS, MemberId, Port, Segment, Station, Trait},
     maps::Slot,
 };
 
 use super::{deliver, discard, maps, packet::CONSUMED};
 use crate::skb::{self, NEXT, Skb};
 
-/// With the member's ID: the pods have had their copies of this frame. While a
-/// displaced hook is being moved, it runs twice.
+/// With the member's ID: the pods have had their copies of this frame. It is
+/// written only while a displaced hook is being moved, and so runs twice.
 const FLOODED: u32 = 0x5745_0000;
 const NOBODY: Slot = Slot(u32::MAX);
 
@@ -72,7 +72,7 @@ fn receive(skb: Skb, member: MemberId) -> Option<i32> {
         // What left by another member, and came back.
         && !bond.is_own(header.source)
         && maps::station(Station::new(id, header.source)).is_none()
-        && !skb.swap_scratch(FLOODED | member.0);
+        && !(bond.has(Trait::MovingHook) && skb.swap_scratch(FLOODED | member.0));
     if !is_for_pods || (tag.is_present && !skb.pop_tag()) {
         return None;
     }

@@ -1,6 +1,6 @@
 //! What one direction's shaper remembers between packets.
 
-use super::{Clock, Shape};
+use super::{Clock, Shape, tag};
 use crate::{
     cell::Racy,
     time::{Instant, Span},
@@ -49,9 +49,9 @@ impl State {
 
     #[inline(always)]
     pub(super) fn has_released(&self, departure: Instant) -> bool {
-        // A packet's timestamp has lost the fraction of a nanosecond.
+        // A packet's timestamp has lost its low bits to the tag.
         let released = self.released.get();
-        released != Instant::NEVER && (departure - released).nanos() == 0
+        released != Instant::NEVER && (departure - released).nanos() <= tag::MAX_SHIFT_NANOS
     }
 
     #[inline(always)]
