@@ -19,7 +19,11 @@ pub fn spawn(dirs: Dirs) -> Result<()> {
         let mut reported = BTreeSet::new();
         loop {
             let mut errors = teardown::restore_strays(&dirs.run(), &host);
-            errors.extend(teardown::release_orphaned_leases(&dirs.run(), &dirs.state_dir));
+            errors.extend(teardown::release_orphaned_leases(
+                &dirs.run(),
+                &dirs.bpf(),
+                &dirs.state_dir,
+            ));
             let problems: BTreeSet<_> = errors.iter().map(ToString::to_string).collect();
             for problem in problems.difference(&reported) {
                 warn!("{}; trying again every {INTERVAL:?}", Printable(problem));

@@ -75,6 +75,16 @@ impl Kernel {
         Ok(ids)
     }
 
+    /// Every DEL removes this folder, with or without the agent. So even an empty
+    /// one says that none has come.
+    pub fn create_pin_dir(&self, id: AttachmentId) -> Result<()> {
+        Ok(weir_api::store::create_private_dir(&self.dir.links(id))?)
+    }
+
+    pub fn has_pin_dir(&self, id: AttachmentId) -> bool {
+        !matches!(self.dir.links(id).try_exists(), Ok(false))
+    }
+
     /// Detaches an attachment's links, and frees its pins and map entries.
     pub fn forget(&mut self, id: AttachmentId) -> Result<()> {
         let dir = self.dir.links(id);

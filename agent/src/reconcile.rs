@@ -62,9 +62,6 @@ pub struct Reconciler {
     entries: BTreeMap<AttachmentId, Entry>,
     view: Arc<View>,
     commands: mpsc::Receiver<Command>,
-    /// Set once a namespace that exists could not be seen. From then on a
-    /// missing path proves nothing, and nothing is swept.
-    blind: Option<String>,
 }
 
 impl Reconciler {
@@ -86,7 +83,6 @@ impl Reconciler {
             unserved: Default::default(),
             takeover: Takeover::load(&dirs.run()),
             entries: BTreeMap::new(),
-            blind: None,
             kernel,
             dirs,
             config,
@@ -191,7 +187,7 @@ impl Reconciler {
         problems.extend(
             self.config.problem().map(|problem| format!("{problem}; the last good one stays")),
         );
-        problems.extend(self.records.problems().chain(self.blind.clone()));
+        problems.extend(self.records.problems());
         self.view.set_settings(Settings {
             mode,
             config: self.config.current().clone(),

@@ -1,8 +1,8 @@
 //! An attachment's place in the kernel: its namespace and its links. A site is
 //! open for one visit only, since it keeps the namespace alive.
 
-use anyhow::{Context, Result, bail};
-use weir_api::record::{NetnsRef, Record};
+use anyhow::{Context, Result};
+use weir_api::record::Record;
 use weir_dataplane::maps::Owner;
 use weir_net::{
     ends::{self, HostEnd},
@@ -23,17 +23,6 @@ impl Host {
     pub fn open() -> Result<Self> {
         Ok(Self { netns: Netns::current()?, netlink: Netlink::open()? })
     }
-}
-
-/// Opens a pod's namespace. `None` means that it is certainly gone.
-pub fn find(netns: &NetnsRef) -> Result<Option<Netns>> {
-    let found = Netns::find(netns)?;
-    // A runtime keeps the folder, so without it the agent may just lack a mount.
-    let folder = netns.path.parent().filter(|folder| !folder.starts_with("/proc"));
-    if found.is_none() && folder.is_some_and(|folder| !folder.exists()) {
-        bail!("the agent cannot see the folder of the namespace {:?}", netns.path);
-    }
-    Ok(found)
 }
 
 pub struct Site<'a> {

@@ -11,7 +11,9 @@ use weir_api::{
     record::{Kind, Phase, Record},
     store::{self, AgentDirs},
 };
-use weir_net::{ipam::Failure, netlink::Netlink, netns::Netns, tc, teardown};
+use weir_net::{
+    ipam::Failure, link_record::LinkRecords, netlink::Netlink, netns::Netns, tc, teardown,
+};
 
 use crate::{agent::Agent, env::Key, error::warn, ipam};
 
@@ -87,6 +89,7 @@ pub fn detach(run_dir: &RunDir, agent: &Agent<'_>, key: &Key, hints: &Hints) {
     release_address(&leases, id, record.as_ref(), hints);
     // What could not be undone stays on record, for the next DEL or the sweep.
     if errors.is_empty() {
+        LinkRecords::of(run_dir).remove(id).unwrap_or_else(warn);
         run_dir.remove_record(id).unwrap_or_else(warn);
     }
 }
@@ -103,6 +106,7 @@ pub fn detach_children(
         // ADD may not have got this far, or have found the name taken.
         let is_ours = match run_dir.load_record(key.id()) {
             Ok(None) => {
+                LinkRecords::of(run_dir).remove(key.id()).unwrap_or_else(warn);
                 run_dir.remove_record(key.id()).unwrap_or_else(warn);
                 let leases = Leases::in_state_dir(&agent_dirs(run_dir).state_dir);
                 teardown::release_lease(&leases, key.id()).unwrap_or_else(warn);
@@ -125,7 +129,9 @@ fn lost_children(run_dir: &RunDir, leases: &Leases, key: &Key, damaged: bool) ->
     let recorded = (records.into_iter().filter_map(|id| run_dir.load_record(id).ok()?))
         .filter(|record| record.parent == Some(key.id()))
         .map(|record| record.interface);
-    let leased = teardown::orphaned_leases(run_dir, leases)
+    let leased = (leases.ids().into_iter().flatten())
+        .filter(|id| !run_dir.record(*id).exists())
+        .filter_map(|id| leases.load(id).ok()?)
         .filter(|lease| lease.interface != key.interface)
         .filter(|lease| lease.container_id == key.container_id)
         .map(|lease| lease.interface);

@@ -5,6 +5,7 @@ mod access;
 mod faults;
 mod lifecycle;
 mod programs;
+mod proof;
 
 use weir_tests::{prelude::*, traffic::Route};
 
@@ -12,7 +13,7 @@ use weir_tests::{prelude::*, traffic::Route};
 const LIMIT: f64 = 1e6;
 
 pub fn cases() -> Vec<Case> {
-    [lifecycle::cases(), absence::cases(), faults::cases(), access::cases()]
+    [lifecycle::cases(), absence::cases(), proof::cases(), faults::cases(), access::cases()]
         .into_iter()
         .flatten()
         .collect()

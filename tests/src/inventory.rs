@@ -14,7 +14,10 @@ use anyhow::{Result, ensure};
 use aya::maps::{MapData, MapType};
 use rtnetlink::packet_route::RouteNetlinkMessage;
 use weir_api::paths::DEFAULT_STATE_DIR;
-use weir_net::netlink::{self, Body};
+use weir_net::{
+    link_record::LinkRecords,
+    netlink::{self, Body},
+};
 
 use crate::{conflist::LEASES, node::Node, ns::Ns};
 
@@ -50,7 +53,12 @@ impl Inventory {
             inventory.add_network(ns)?;
         }
         let state_leases = Path::new(DEFAULT_STATE_DIR).join("leases");
-        for dir in [node.run_dir().records(), node.bpf_dir().all_links(), state_leases] {
+        for dir in [
+            node.run_dir().records(),
+            LinkRecords::of(&node.run_dir()).0,
+            node.bpf_dir().all_links(),
+            state_leases,
+        ] {
             inventory.add_files(&dir, &|_| true)?;
         }
         let is_lease = |name: &str| name.parse::<std::net::IpAddr>().is_ok();

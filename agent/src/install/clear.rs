@@ -2,13 +2,18 @@
 
 use std::{fs, io, path::Path};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use weir_api::{
     lease::Leases,
     record::{Kind, Record},
     store,
 };
-use weir_net::{netlink::Netlink, netns::Netns, tc, teardown};
+use weir_net::{
+    link_record::LinkRecords,
+    netlink::Netlink,
+    presence::{self, Presence},
+    tc, teardown,
+};
 
 use super::uninstall::Failures;
 use crate::{
@@ -22,13 +27,13 @@ use crate::{
 
 /// Frees every pod of Weir's programs, qdiscs and ifbs. Bonds are taken apart;
 /// every other interface keeps working.
-pub fn pods(_sole: &SoleAgent, dirs: &Dirs, failures: &mut Failures) {
+pub fn pods(_sole: &SoleAgent, dirs: &Dirs, force: bool, failures: &mut Failures) {
     let run_dir = dirs.run();
     // The programs go first: without its qdisc, a pod's packets would be policed.
     failures.note(unpin_all(&dirs.bpf().all_links()).context("cannot detach the programs"));
     for id in failures.note(run_dir.record_ids()).unwrap_or_default() {
         let record = run_dir.load_record(id).inspect_err(|error| eprintln!("warning: {error}"));
-        let freed = record.ok().flatten().as_ref().map_or(Ok(()), free);
+        let freed = record.ok().flatten().as_ref().map_or(Ok(()), |it| free(dirs, it, force));
         // The record of a pod that could not be freed stays, for another try.
         failures.note(freed.and_then(|()| Ok(run_dir.remove_record(id)?)));
     }
@@ -36,18 +41,27 @@ pub fn pods(_sole: &SoleAgent, dirs: &Dirs, failures: &mut Failures) {
     failures.note(bond::give_back_uplinks(&dirs.bpf()));
     failures.note(remove_tree(&dirs.bpf().maps()));
     // The host's IPAM plugins may not run here, which is no reason to stay installed.
-    for error in teardown::release_orphaned_leases(&run_dir, &dirs.state_dir) {
+    for error in teardown::release_orphaned_leases(&run_dir, &dirs.bpf(), &dirs.state_dir) {
         eprintln!("warning: {error}");
     }
 }
 
-fn free(record: &Record) -> Result<()> {
+fn free(dirs: &Dirs, record: &Record, force: bool) -> Result<()> {
     let free = || {
-        if let Some(netns) = Netns::find(&record.netns)? {
-            tc::strip(&Netlink::open()?, &netns, &record.interface)?;
+        let links = LinkRecords::of(&dirs.run()).load_for(record);
+        match presence::locate(&record.netns, links.as_ref())? {
+            Presence::Here(netns) => tc::strip(&Netlink::open()?, &netns, &record.interface)?,
+            Presence::Unreachable if !force => bail!(
+                "its namespace {:?} cannot be seen from here; mount its folder, or give --force",
+                record.netns.path
+            ),
+            Presence::Unreachable | Presence::Gone => {}
         }
         let is_bonded = matches!(record.kind, Kind::Bonded(_));
-        is_bonded.then(|| teardown::unwire(record).pop()).flatten().map_or(Ok(()), Err)
+        is_bonded
+            .then(|| teardown::unwire(record).pop())
+            .flatten()
+            .map_or(Ok(()), |error| Err(anyhow::Error::from(error)))
     };
     free().with_context(|| format!("cannot free {} of {}", record.interface, record.pod_name()))
 }
@@ -65,6 +79,7 @@ fn unpin_all(dir: &Path) -> io::Result<()> {
 pub fn folders(dirs: &Dirs) -> Result<()> {
     let run_dir = dirs.run();
     remove_tree(&run_dir.records())?;
+    remove_tree(&LinkRecords::of(&run_dir).0)?;
     let shared = [run_dir.agent_dirs(), run_dir.socket(), run_dir.last_good_config()];
     let own = [Overrides::FILE, ClusterFile::FILE, Takeover::FILE].map(|it| dirs.run_dir.join(it));
     for path in shared.iter().chain(&own) {

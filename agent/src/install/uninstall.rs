@@ -22,7 +22,10 @@ use weir_api::{
     text::Printable,
 };
 use weir_install::{PLUGIN, Setup, binary, conf_dir};
-use weir_net::netns::Netns;
+use weir_net::{
+    link_record::LinkRecords,
+    presence::{self, Presence},
+};
 
 use super::{CniDirs, clear, plugin_source};
 use crate::{
@@ -39,7 +42,7 @@ const NAMED: usize = 10;
 pub struct UninstallArgs {
     #[command(flatten)]
     cni: CniDirs,
-    /// Go on although pods use bonds, and cut those links
+    /// Go on although pods use bonds, which cuts those links, or cannot be reached
     #[arg(long)]
     force: bool,
     /// Change nothing, and fail if pods use bonds
@@ -87,7 +90,7 @@ pub fn uninstall(args: &UninstallArgs) -> Result<()> {
     let mut failures = Failures::default();
     let may_be_called = setup.conf_dir.as_ref().is_some_and(|dir| restore(dir, &mut failures));
     if let Some(sole) = &sole {
-        clear::pods(sole, &dirs, &mut failures);
+        clear::pods(sole, &dirs, args.force, &mut failures);
     }
     for dir in setup.bin_dirs.iter().filter(|_| !args.keep_binary) {
         failures.note(remove_plugin(dir, may_be_called));
@@ -103,7 +106,10 @@ fn refuse_while_bonded(dirs: &Dirs) -> Result<()> {
     let mut bonds: Vec<String> = (run_dir.record_ids()?.into_iter())
         .filter_map(|id| run_dir.load_record(id).ok().flatten())
         .filter(|record| matches!(record.kind, Kind::Bonded(_)))
-        .filter(|record| !matches!(Netns::find(&record.netns), Ok(None)))
+        .filter(|record| {
+            let links = LinkRecords::of(&run_dir).load_for(record);
+            !matches!(presence::locate(&record.netns, links.as_ref()), Ok(Presence::Gone))
+        })
         .map(|record| format!("{} ({})", record.pod_name(), record.interface))
         .collect();
     if bonds.is_empty() {

@@ -10,11 +10,7 @@ use weir_api::{
 };
 
 use super::Reconciler;
-use crate::{
-    bond,
-    serve::failed,
-    site::{self, Site},
-};
+use crate::{bond, serve::failed, site::Site};
 
 impl Reconciler {
     /// It costs next to nothing while nothing has changed.
@@ -89,7 +85,8 @@ impl Reconciler {
 
     fn switch_driver(&self, record: &Record, to: Option<&str>) -> Result<BondStatus, Refusal> {
         let gone = || RefusalKind::Failed.because("the bond is gone");
-        let netns = site::find(&record.netns).map_err(failed)?.ok_or_else(gone)?;
+        let netns =
+            weir_net::netns::Netns::find(&record.netns).map_err(failed)?.ok_or_else(gone)?;
         let site = Site::open(&self.host, &self.kernel.maps, netns, record).map_err(failed)?;
         self.bonds.switch_driver(record, &site, to)
     }

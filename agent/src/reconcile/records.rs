@@ -33,6 +33,8 @@ pub struct Records {
     files: BTreeMap<AttachmentId, Option<Stamp>>,
     damaged: BTreeMap<AttachmentId, String>,
     unlisted: Option<String>,
+    /// Attachments whose record has gone with no sign of a DEL.
+    pub unrecorded: BTreeMap<AttachmentId, String>,
 }
 
 impl Records {
@@ -43,11 +45,12 @@ impl Records {
             files: BTreeMap::new(),
             damaged: BTreeMap::new(),
             unlisted: None,
+            unrecorded: BTreeMap::new(),
         }
     }
 
     pub fn problems(&self) -> impl Iterator<Item = String> {
-        self.unlisted.iter().chain(self.damaged.values()).cloned()
+        self.unlisted.iter().chain(self.damaged.values()).chain(self.unrecorded.values()).cloned()
     }
 
     /// Every record's ID, unless nothing has changed or the folder is unreadable.
@@ -55,7 +58,11 @@ impl Records {
         let folder = stamp(&self.run_dir.records());
         let is_fresh =
             folder.is_some_and(|(.., modified)| modified.elapsed().is_ok_and(|age| age < SETTLING));
-        if folder == self.folder && !is_fresh && self.unlisted.is_none() {
+        if folder == self.folder
+            && !is_fresh
+            && self.unlisted.is_none()
+            && self.unrecorded.is_empty()
+        {
             return None;
         }
         self.folder = folder;
@@ -105,13 +112,24 @@ impl Reconciler {
         let pinned =
             self.kernel.attachments().inspect_err(|error| warn!("{error:#}")).unwrap_or_default();
         let known: BTreeSet<_> = self.entries.keys().copied().chain(pinned).collect();
+        self.records.unrecorded.clear();
         for id in known.difference(&ids) {
+            let path = self.records.run_dir.record(*id);
             // The plugin may have written it since the folder was listed.
-            if matches!(self.records.run_dir.record(*id).try_exists(), Ok(false)) {
+            if !matches!(path.try_exists(), Ok(false)) {
+                continue;
+            }
+            if self.kernel.has_pin_dir(*id) {
+                let problem = format!(
+                    "{} is missing; what is in the kernel for it stays until DEL",
+                    path.display()
+                );
+                self.records.unrecorded.insert(*id, problem);
+            } else {
                 self.drop_attachment(*id);
             }
         }
-        self.overrides.retain(|id| ids.contains(&id));
+        self.overrides.retain(|id| ids.contains(&id) || self.records.unrecorded.contains_key(&id));
     }
 
     /// Reads one record, and says whether it exists.

@@ -11,7 +11,7 @@ use weir_api::{
 };
 
 use super::Reconciler;
-use crate::{limits::Override, serve::failed, site};
+use crate::{limits::Override, serve::failed};
 
 fn encode(value: impl Serialize) -> Result<Value, Refusal> {
     serde_json::to_value(value).map_err(failed)
@@ -24,6 +24,7 @@ impl Reconciler {
             Request::Release { id } => {
                 self.entries.entry(id).and_modify(|entry| entry.is_released = true);
                 self.overrides.retain(|other| other != id);
+                self.records.unrecorded.remove(&id);
                 encode(self.release(id).map_err(failed)?)
             }
             Request::Set { target, limits } => encode(self.set(&target, |chosen| {
@@ -57,14 +58,6 @@ impl Reconciler {
         }
         if let Some(entry) = self.entries.get_mut(&id) {
             entry.is_released = false;
-            // The plugin has just been in this namespace.
-            if let Ok(None) = site::find(&entry.record.netns) {
-                self.blind = Some(format!(
-                    "the agent cannot see the namespace {:?}; mount its folder from the host with \
-                     HostToContainer propagation, and restart the agent",
-                    entry.record.netns.path
-                ));
-            }
         }
         self.visit(id).map_err(failed)?;
         self.view.attachment(id).map_err(failed)

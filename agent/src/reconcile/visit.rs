@@ -8,19 +8,19 @@ use weir_api::{
     names::AttachmentId,
     record::{Phase, Record},
 };
-use weir_net::{netns::Netns, tc, teardown};
+use weir_net::{
+    link_record::{LinkRecord, LinkRecords},
+    netns::Netns,
+    presence::{self, Presence},
+    tc, teardown,
+};
 
 use super::{
     Reconciler,
     shaping::{self, Outcome},
     takeover::Pass,
 };
-use crate::{
-    bond::Visit,
-    limits::Plan,
-    site::{self, Site},
-    view::Row,
-};
+use crate::{bond::Visit, limits::Plan, site::Site, view::Row};
 
 impl Reconciler {
     /// Makes the kernel match for one attachment, publishes how that went, and
@@ -33,18 +33,27 @@ impl Reconciler {
         let (is_served, is_leaving) =
             (entry.is_served(), entry.is_released || record.phase == Phase::Releasing);
 
-        let outcome = match site::find(&record.netns) {
-            Ok(None) => match &self.blind {
-                Some(blind) => Err(anyhow!("{blind}")),
-                None => {
-                    self.sweep(&record);
-                    bail!("the pod's namespace is gone");
+        let links = LinkRecords::of(&self.dirs.run()).load_for(&record);
+        let outcome = match presence::locate(&record.netns, links.as_ref()) {
+            Ok(Presence::Gone) => {
+                self.sweep(&record);
+                bail!("the pod's namespace is gone");
+            }
+            Ok(_) if is_leaving => self.release(id).map(|()| Outcome::default()),
+            // A bond's sockets may be all that keeps the namespace alive.
+            Ok(Presence::Unreachable) => self.bonds.release(id).and(Err(anyhow!(
+                "the agent cannot see the namespace {:?}, and leaves the pod as it is; mount its \
+                 folder from the host with HostToContainer propagation",
+                record.netns.path
+            ))),
+            Ok(Presence::Here(netns)) if is_served => {
+                if links.is_none() {
+                    self.note_links(&record, &netns).unwrap_or_else(|error| warn!("{error:#}"));
                 }
-            },
-            Ok(Some(netns)) if is_served => self.serve(&record, netns, &plan, is_audit),
-            Ok(Some(_)) if is_leaving => self.release(id).map(|()| Outcome::default()),
-            Ok(Some(_)) => Ok(Outcome::default()),
-            Err(error) => Err(error),
+                self.serve(&record, netns, &plan, is_audit)
+            }
+            Ok(Presence::Here(_)) => Ok(Outcome::default()),
+            Err(error) => Err(error.into()),
         };
 
         if is_served {
@@ -65,6 +74,10 @@ impl Reconciler {
         outcome.map(drop)
     }
 
+    fn note_links(&self, record: &Record, netns: &Netns) -> Result<()> {
+        Ok(LinkRecords::of(&self.dirs.run()).save(record.id(), &LinkRecord::new(record, netns)?)?)
+    }
+
     fn serve(
         &mut self,
         record: &Record,
@@ -78,6 +91,7 @@ impl Reconciler {
         if site.is_new {
             self.takeover.survey(record, &site);
         }
+        self.kernel.create_pin_dir(record.id())?;
         let slot = self.kernel.maps.claim(site.owner(record))?;
         let outcome = self.takeover.around(record, &site, may_take_over.then_some(plan), |pass| {
             let is_audit = is_audit && pass == Pass::First;
@@ -106,7 +120,7 @@ impl Reconciler {
             .get(&id)
             .map(|entry| &entry.record)
             .filter(|_| self.kernel.maps.slot(id).is_some());
-        let stripped = record.map_or(Ok(()), |record| match site::find(&record.netns)? {
+        let stripped = record.map_or(Ok(()), |record| match Netns::find(&record.netns)? {
             Some(netns) => Ok(tc::strip(&self.host.netlink, &netns, &record.interface)?),
             None => Ok(()),
         });
@@ -139,7 +153,10 @@ impl Reconciler {
         let is_same = run_dir
             .load_record(record.id())
             .is_ok_and(|stored| stored.is_some_and(|stored| stored.netns == record.netns));
-        if is_same && let Err(error) = run_dir.remove_record(record.id()) {
+        let remove = || {
+            LinkRecords::of(&run_dir).remove(record.id()).and(run_dir.remove_record(record.id()))
+        };
+        if is_same && let Err(error) = remove() {
             warn!("{error}");
         }
         self.view.telemetry.swept.inc();

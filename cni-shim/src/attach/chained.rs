@@ -39,7 +39,10 @@ impl Add<'_> {
             };
         }
         let has_extras = earlier.as_ref().is_some_and(|earlier| !earlier.children.is_empty());
-        run_dir.save_record(&record)?;
+        match earlier {
+            Some(_) => run_dir.save_record(&record)?,
+            None => self.save_new(&record)?,
+        }
         let extras = |()| if has_extras { Ok(()) } else { self.add_extras() };
         self.agent.apply(record.id(), need).and_then(extras).inspect_err(|_| match &earlier {
             None => self.undo(None),

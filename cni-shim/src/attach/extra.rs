@@ -7,6 +7,7 @@ use weir_api::{
     interfaces::{ExtraInterface, WantedIp},
     lease::{Lease, Leases},
     names::AttachmentId,
+    paths::BpfDir,
     protocol::Request,
     rate::{Limit, PerDirection},
     record::{Record, RecordLimits},
@@ -130,9 +131,11 @@ impl Add<'_> {
             return Ok(Addressing { ips: ips.collect(), routes: Vec::new() });
         };
         let run_dir = &self.call.config.run_dir;
-        let leases = Leases::in_state_dir(&agent_dirs(run_dir).state_dir);
+        let dirs = agent_dirs(run_dir);
+        let leases = Leases::in_state_dir(&dirs.state_dir);
         // An agent in a container cannot, and a runtime may never ask for GC.
-        let orphans = teardown::orphaned_leases(run_dir, &leases);
+        let orphans =
+            teardown::orphaned_leases(run_dir, &BpfDir(dirs.bpf_dir), &leases).into_iter();
         let orphans = orphans.filter(|orphan| orphan.plugin.program == lease.plugin.program);
         for orphan in orphans.take(ORPHANS_PER_ADD) {
             teardown::release_lease(&leases, orphan.id()).unwrap_or_else(warn);

@@ -14,14 +14,18 @@ use weir_api::{
     lease::Lease,
     record::{Kind, NetnsRef, Phase, Record},
 };
-use weir_net::{link::Link, netns::Netns};
+use weir_net::{
+    link::Link,
+    link_record::{LinkRecord, LinkRecords},
+    netns::Netns,
+};
 
 use crate::{
     agent::{Agent, Need},
     config::{OnAgentDown, Role, Wiring, limits::shows_limit},
     detach::{Hints, Unreleased, detach},
     env::Key,
-    error::{Code, Result},
+    error::{Code, Result, warn},
     ipam,
     result::Allocation,
     verbs::Call,
@@ -145,6 +149,15 @@ impl Add<'_> {
         detach(&self.call.config.run_dir, self.agent, &self.key, &hints);
     }
 
+    /// The link record goes first, so that the agent finds it with the record.
+    fn save_new(&self, record: &Record) -> Result<()> {
+        let run_dir = &self.call.config.run_dir;
+        let link_records = LinkRecords::of(run_dir);
+        link_records.save(record.id(), &LinkRecord::new(record, &self.sandbox.netns)?)?;
+        let saved = run_dir.save_record(record);
+        Ok(saved.inspect_err(|_| link_records.remove(record.id()).unwrap_or_else(warn))?)
+    }
+
     /// Writes the record, then runs `wire` and adds the extra interfaces. If
     /// any step fails, all are undone.
     fn transact<T>(
@@ -153,7 +166,7 @@ impl Add<'_> {
         lease: Option<&Lease>,
         wire: impl FnOnce(&mut Record) -> Result<T>,
     ) -> Result<T> {
-        self.call.config.run_dir.save_record(&record)?;
+        self.save_new(&record)?;
         (wire(&mut record).and_then(|outcome| self.add_extras().map(|()| outcome)))
             .inspect_err(|_| self.undo(lease))
     }

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use weir_api::{json::Value, lease::Leases, record::Kind};
+use weir_api::{json::Value, lease::Leases, paths::BpfDir, record::Kind};
 use weir_net::teardown;
 
 use super::Call;
@@ -44,8 +44,9 @@ pub fn gc(call: &Call<'_>) -> Result<()> {
             detach(run_dir, &agent, &key, &Hints { lease, ..Hints::default() });
         }
     }
-    let leases = Leases::in_state_dir(&agent_dirs(run_dir).state_dir);
-    for lease in teardown::orphaned_leases(run_dir, &leases) {
+    let dirs = agent_dirs(run_dir);
+    let leases = Leases::in_state_dir(&dirs.state_dir);
+    for lease in teardown::orphaned_leases(run_dir, &BpfDir(dirs.bpf_dir), &leases) {
         teardown::release_lease(&leases, lease.id()).unwrap_or_else(warn);
     }
     if let Some(plugin) = plugin? {

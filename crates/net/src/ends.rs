@@ -1,6 +1,6 @@
 //! Finding the other end of a pod's interface.
 
-use crate::{Result, link::Link, netlink::Netlink, netns::Netns};
+use crate::{Result, link::Link, netlink::Netlink, netns::Netns, nsid};
 
 /// The far end of a pod's veth.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -29,6 +29,6 @@ pub fn host_end(
     let leads_back = end.is_kind("veth")
         && end.peer == Some(link.index)
         && end.peer_netns.is_some()
-        && end.peer_netns == host.netns_id(netns)?;
+        && end.peer_netns == nsid::get(host, netns)?;
     Ok(leads_back.then_some(HostEnd::OnHost(end)))
 }

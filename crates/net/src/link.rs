@@ -1,9 +1,6 @@
 //! Reading, making, changing and deleting network interfaces.
 
-use std::{
-    fmt,
-    os::fd::{AsFd, AsRawFd},
-};
+use std::fmt;
 
 use nix::errno::Errno;
 use rtnetlink::{
@@ -12,20 +9,22 @@ use rtnetlink::{
     packet_route::{
         RouteNetlinkMessage,
         link::{LinkAttribute, LinkExtentMask, LinkMessage},
-        nsid::{NsidAttribute, NsidMessage},
     },
 };
+use serde::{Deserialize, Serialize};
 use weir_api::names::{IfName, Mac};
 
 use crate::{
     NetError, Result,
     error::unless,
     netlink::{self, Body, Netlink},
-    netns::Netns,
+    nsid::NetnsId,
 };
 
 /// An interface's number. It is unique only within a namespace.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct IfIndex(pub u32);
 
 impl fmt::Display for IfIndex {
@@ -33,10 +32,6 @@ impl fmt::Display for IfIndex {
         self.0.fmt(f)
     }
 }
-
-/// What one namespace calls another.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct NetnsId(u32);
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Hardware {
@@ -175,20 +170,5 @@ impl Netlink {
             &[Errno::ENODEV],
             self.request(format_args!("delete link {}", link.name), message, 0),
         )
-    }
-
-    /// What this socket's namespace calls `other`, if any link has made it
-    /// choose a name.
-    pub fn netns_id(&self, other: &Netns) -> Result<Option<NetnsId>> {
-        const NETNSA_NSID: u16 = 1;
-        let mut message = NsidMessage::default();
-        message.attributes.push(NsidAttribute::Fd(other.as_fd().as_raw_fd() as u32));
-        let bodies =
-            self.request("read a namespace's ID", RouteNetlinkMessage::GetNsId(message), 0)?;
-        Ok((bodies.iter().flat_map(|body| body.attributes(4)))
-            .find(|(kind, _)| *kind == NETNSA_NSID)
-            .and_then(|(_, value)| netlink::number(value))
-            .filter(|id| *id as i32 >= 0)
-            .map(NetnsId))
     }
 }

@@ -39,8 +39,8 @@ impl Netns {
             .map_err(|error| NetError::new(format_args!("open the namespace {path:?}"), error))
     }
 
-    /// Opens the namespace that a record names. `None` means that it is
-    /// certainly gone; an error means that nobody can tell.
+    /// Opens the namespace that a record names. `None` means only that its path
+    /// does not lead to it.
     pub fn find(wanted: &NetnsRef) -> Result<Option<Self>> {
         let netns = match Self::open(&wanted.path) {
             Err(error) if error.is(Errno::ENOENT) || error.is(Errno::ESRCH) => return Ok(None),

@@ -2,13 +2,16 @@
 //! repeated, copes with wiring that was never finished, and carries on past
 //! errors, which it returns.
 
-use std::{io, path::Path};
+use std::{
+    io,
+    path::{Path, PathBuf},
+};
 
 use weir_api::{
     bond::{BondRecord, Member},
     lease::{Lease, Leases},
     names::AttachmentId,
-    paths::RunDir,
+    paths::{BpfDir, RunDir},
     record::{Kind, Record},
 };
 
@@ -126,19 +129,26 @@ pub fn release_lease(leases: &Leases, id: AttachmentId) -> Result<()> {
 }
 
 /// The leases in the state dir that have no record: after a sweep, a reboot, or
-/// a DEL that IPAM failed.
-pub fn orphaned_leases(run_dir: &RunDir, leases: &Leases) -> impl Iterator<Item = Lease> {
+/// a DEL that IPAM failed. A record can be lost under a running pod, so its
+/// folder of pins must be gone too.
+pub fn orphaned_leases(run_dir: &RunDir, bpf_dir: &BpfDir, leases: &Leases) -> Vec<Lease> {
+    let is_absent = |path: PathBuf| matches!(path.try_exists(), Ok(false));
     (leases.ids().into_iter().flatten())
-        .filter(|id| matches!(run_dir.record(*id).try_exists(), Ok(false)))
+        .filter(|id| is_absent(run_dir.record(*id)) && is_absent(bpf_dir.links(*id)))
         .filter_map(|id| leases.load(id).ok()?)
+        .collect()
 }
 
 /// Releases those leases, for the agent. It runs IPAM plugins, so it can block
 /// for their time-outs. In a container a plugin would not find its own state,
 /// and would report success: there the leases are left to the CNI plugin.
-pub fn release_orphaned_leases(run_dir: &RunDir, state_dir: &Path) -> Vec<NetError> {
+pub fn release_orphaned_leases(
+    run_dir: &RunDir,
+    bpf_dir: &BpfDir,
+    state_dir: &Path,
+) -> Vec<NetError> {
     let leases = Leases::in_state_dir(state_dir);
-    let orphans = orphaned_leases(run_dir, &leases);
+    let orphans = orphaned_leases(run_dir, bpf_dir, &leases).into_iter();
     let orphans = orphans.filter(|lease| lease.plugin.root == ipam::own_root());
     errors(orphans.map(|lease| release_lease(&leases, lease.id())))
 }
