@@ -7,18 +7,17 @@ use std::{collections::BTreeSet, thread, time::Duration};
 use anyhow::Result;
 use tracing::warn;
 use weir_api::text::Printable;
-use weir_net::{netns::Netns, teardown};
+use weir_net::teardown;
 
 use crate::cli::Dirs;
 
 const INTERVAL: Duration = Duration::from_secs(10);
 
 pub fn spawn(dirs: Dirs) -> Result<()> {
-    let host = Netns::current()?;
     thread::Builder::new().name("janitor".into()).spawn(move || {
         let mut reported = BTreeSet::new();
         loop {
-            let mut errors = teardown::restore_strays(&dirs.run(), &host);
+            let mut errors = teardown::restore_orphaned_members(&dirs.run());
             errors.extend(teardown::release_orphaned_leases(
                 &dirs.run(),
                 &dirs.bpf(),

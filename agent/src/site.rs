@@ -2,11 +2,12 @@
 //! open for one visit only, since it keeps the namespace alive.
 
 use anyhow::{Context, Result};
-use weir_api::record::Record;
+use weir_api::{paths::RunDir, record::Record};
 use weir_dataplane::maps::Owner;
 use weir_net::{
     ends::{self, HostEnd},
     link::{IfIndex, Link},
+    link_record::LinkRecords,
     netlink::Netlink,
     netns::Netns,
 };
@@ -44,14 +45,21 @@ pub struct End<'a> {
 }
 
 impl<'a> Site<'a> {
-    /// Finds the interface by name the first time, and by the index in `maps`
-    /// from then on: a pod must not shed its limit by renaming links.
-    pub fn open(host: &'a Host, maps: &Maps, netns: Netns, record: &Record) -> Result<Self> {
+    /// Finds the interface by the index in `maps` or in the link record, and by
+    /// name only if neither has one: a pod must not shed its limit by renaming links.
+    pub fn open(
+        host: &'a Host,
+        maps: &Maps,
+        netns: Netns,
+        record: &Record,
+        run_dir: &RunDir,
+    ) -> Result<Self> {
         let owner = (maps.slot(record.id()).and_then(|slot| maps.owner(slot)))
             .filter(|owner| owner.created_micros == record.created_micros);
         let netlink = netns.netlink()?;
-        let link = match owner {
-            Some(owner) => netlink.link_by_index(IfIndex(owner.ifindex))?,
+        let noted = || LinkRecords::of(run_dir).load_for(record)?.interface;
+        let link = match owner.map(|owner| IfIndex(owner.ifindex)).or_else(noted) {
+            Some(index) => netlink.link_by_index(index)?,
             None => netlink.link_by_name(record.interface.as_str())?,
         };
         let link =

@@ -75,22 +75,26 @@ pub fn detach(run_dir: &RunDir, agent: &Agent<'_>, key: &Key, hints: &Hints) {
             warn(error);
         }
         unpin(&BpfDir(dirs.bpf_dir), id);
+        let link_records = LinkRecords::of(run_dir);
+        let links = record.as_ref().map_or(link_records.load(id), |it| link_records.load_for(it));
+        let index = links.and_then(|links| links.interface);
         if let Some(netns) = open_netns() {
-            (Netlink::open().and_then(|host| tc::strip(&host, &netns, &key.interface)))
+            (Netlink::open().and_then(|host| tc::strip(&host, &netns, &key.interface, index)))
                 .unwrap_or_else(warn);
         }
     }
     let errors = match &record {
-        Some(record) => teardown::unwire(record),
-        None if damaged || hints.wired => teardown::unwire_unrecorded(id, open_netns().as_ref()),
+        Some(record) => teardown::unwire(run_dir, record),
+        None if damaged || hints.wired => {
+            teardown::unwire_unrecorded(run_dir, id, open_netns().as_ref())
+        }
         None => Vec::new(),
     };
     errors.iter().for_each(warn);
     release_address(&leases, id, record.as_ref(), hints);
     // What could not be undone stays on record, for the next DEL or the sweep.
     if errors.is_empty() {
-        LinkRecords::of(run_dir).remove(id).unwrap_or_else(warn);
-        run_dir.remove_record(id).unwrap_or_else(warn);
+        teardown::remove_records(run_dir, id).unwrap_or_else(warn);
     }
 }
 
@@ -106,8 +110,7 @@ pub fn detach_children(
         // ADD may not have got this far, or have found the name taken.
         let is_ours = match run_dir.load_record(key.id()) {
             Ok(None) => {
-                LinkRecords::of(run_dir).remove(key.id()).unwrap_or_else(warn);
-                run_dir.remove_record(key.id()).unwrap_or_else(warn);
+                teardown::remove_records(run_dir, key.id()).unwrap_or_else(warn);
                 let leases = Leases::in_state_dir(&agent_dirs(run_dir).state_dir);
                 teardown::release_lease(&leases, key.id()).unwrap_or_else(warn);
                 false

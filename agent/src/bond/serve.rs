@@ -12,7 +12,7 @@ use weir_dataplane::{
     bond::{Address, BondId, Seat, Station},
     maps::{Hook, Slot},
 };
-use weir_net::{link::IfIndex, member::Mark, veth};
+use weir_net::{claim::OwnerAlias, link::IfIndex, veth};
 
 use super::{
     Bonds, Served, chores, driver,
@@ -205,7 +205,7 @@ fn find_member<'a>(
 ) -> Option<&'a Facts> {
     let known = IfIndex(crew.kernel.bonds.tables.bond(crew.id).member(seat).ifindex.get() as u32);
     let is_marked = |link: &&Facts| {
-        Mark::in_alias(&link.alias)
+        OwnerAlias::parse(&link.alias)
             .is_some_and(|mark| mark.owner == crew.key && mark.former.name == member.name)
     };
     links.iter().find(|link| link.index == known).or_else(|| links.iter().find(is_marked))

@@ -50,7 +50,12 @@ fn free(dirs: &Dirs, record: &Record, force: bool) -> Result<()> {
     let free = || {
         let links = LinkRecords::of(&dirs.run()).load_for(record);
         match presence::locate(&record.netns, links.as_ref())? {
-            Presence::Here(netns) => tc::strip(&Netlink::open()?, &netns, &record.interface)?,
+            Presence::Here(netns) => tc::strip(
+                &Netlink::open()?,
+                &netns,
+                &record.interface,
+                links.and_then(|links| links.interface),
+            )?,
             Presence::Unreachable if !force => bail!(
                 "its namespace {:?} cannot be seen from here; mount its folder, or give --force",
                 record.netns.path
@@ -59,7 +64,7 @@ fn free(dirs: &Dirs, record: &Record, force: bool) -> Result<()> {
         }
         let is_bonded = matches!(record.kind, Kind::Bonded(_));
         is_bonded
-            .then(|| teardown::unwire(record).pop())
+            .then(|| teardown::unwire(&dirs.run(), record).pop())
             .flatten()
             .map_or(Ok(()), |error| Err(anyhow::Error::from(error)))
     };

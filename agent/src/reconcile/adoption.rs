@@ -63,12 +63,16 @@ impl Reconciler {
     fn look_for(&mut self, orphans: &[(&PodName, &PodFacts)]) {
         // A record that the plugin has just written comes first.
         self.rescan();
-        let search = Search::run(&self.host.netns, self.claimed());
+        let claimed = self.claimed().into_iter().map(|netns| netns.cookie);
+        let search =
+            Search::run(&self.host.netlink, claimed.chain(self.host.netns.cookie().ok()).collect());
         for (name, pod) in orphans {
             let is_contested = |(_, other): &(_, &PodFacts)| {
                 other.uid != pod.uid && other.addresses.iter().any(|ip| pod.addresses.contains(ip))
             };
-            let adopted = match search.find(&pod.addresses) {
+            let route = self.host.netlink.direct_route(pod.addresses[0]);
+            let adopted = match search.find(pod.addresses[0], route).map(|it| (&it.netns, &it.name))
+            {
                 Ok(_) if orphans.iter().any(is_contested) => {
                     Err("another pod has the same address".to_owned())
                 }

@@ -87,7 +87,8 @@ impl Reconciler {
         let gone = || RefusalKind::Failed.because("the bond is gone");
         let netns =
             weir_net::netns::Netns::find(&record.netns).map_err(failed)?.ok_or_else(gone)?;
-        let site = Site::open(&self.host, &self.kernel.maps, netns, record).map_err(failed)?;
+        let site = Site::open(&self.host, &self.kernel.maps, netns, record, &self.dirs.run())
+            .map_err(failed)?;
         self.bonds.switch_driver(record, &site, to)
     }
 }

@@ -87,7 +87,7 @@ impl Reconciler {
     ) -> Result<Outcome> {
         self.end_adoption(record);
         let may_take_over = self.may_take_over();
-        let site = Site::open(&self.host, &self.kernel.maps, netns, record)?;
+        let site = Site::open(&self.host, &self.kernel.maps, netns, record, &self.dirs.run())?;
         if site.is_new {
             self.takeover.survey(record, &site);
         }
@@ -120,8 +120,10 @@ impl Reconciler {
             .get(&id)
             .map(|entry| &entry.record)
             .filter(|_| self.kernel.maps.slot(id).is_some());
+        let owner = self.kernel.maps.slot(id).and_then(|slot| self.kernel.maps.owner(slot));
+        let index = owner.map(|owner| weir_net::link::IfIndex(owner.ifindex));
         let stripped = record.map_or(Ok(()), |record| match Netns::find(&record.netns)? {
-            Some(netns) => Ok(tc::strip(&self.host.netlink, &netns, &record.interface)?),
+            Some(netns) => Ok(tc::strip(&self.host.netlink, &netns, &record.interface, index)?),
             None => Ok(()),
         });
         let forgotten = self.kernel.forget(id);
@@ -146,17 +148,14 @@ impl Reconciler {
         }
         info!(pod = %record.pod_name(), interface = %record.interface, "sweeping: the namespace is gone");
         self.drop_attachment(record.id());
-        for error in teardown::unwire(record) {
+        for error in teardown::unwire(&run_dir, record) {
             warn!(pod = %record.pod_name(), "cannot clean up: {error}");
         }
         // A new ADD may have reused the container ID since this one was read.
         let is_same = run_dir
             .load_record(record.id())
             .is_ok_and(|stored| stored.is_some_and(|stored| stored.netns == record.netns));
-        let remove = || {
-            LinkRecords::of(&run_dir).remove(record.id()).and(run_dir.remove_record(record.id()))
-        };
-        if is_same && let Err(error) = remove() {
+        if is_same && let Err(error) = teardown::remove_records(&run_dir, record.id()) {
             warn!("{error}");
         }
         self.view.telemetry.swept.inc();

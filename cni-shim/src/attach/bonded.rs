@@ -7,8 +7,9 @@ use weir_api::{
 };
 use weir_net::{
     bond::{self, KernelBond},
+    claim::{Claim, OwnerAlias},
     link::{Hardware, Link},
-    member::{self, Mark},
+    member,
     netns::Netns,
     teardown,
     veth::{self, InnerEnd},
@@ -36,8 +37,9 @@ impl Add<'_> {
     pub(super) fn bonded(&self, config: &BondConfig, interface: Interface) -> Result<String> {
         let lease = self.call.lease(&self.key)?;
         self.make_way(lease.as_ref())?;
-        let members: Vec<_> =
+        let claims: Vec<_> =
             config.links.iter().map(|name| self.inspect(name, config)).collect::<Result<_>>()?;
+        let members: Vec<_> = claims.iter().map(|claim| claim.former.clone()).collect();
         let mtu = bond_mtu(interface.mtu, &members)?;
         // Under failOverMac 1 the bond's address is never its own to choose.
         let wanted_mac = interface.mac.filter(|_| config.mac_policy != MacPolicy::Active);
@@ -62,12 +64,16 @@ impl Add<'_> {
                 options: config.options.clone(),
             },
         }));
-        self.transact(self.record(kind)?, lease.as_ref(), |record| {
+        self.transact(self.record(kind)?, &claims, lease.as_ref(), |record| {
             match ebpf_mac {
                 Some(mac) => self.wire_for_ebpf(config, &members, first, mac, mtu)?,
                 None => self.wire_for_driver(config, &members, wanted_mac, mtu)?,
             }
-            self.hand_over(record)?;
+            let (pod, mut claims) = (self.sandbox.netns.netlink()?, claims.clone());
+            for claim in &mut claims {
+                claim.set_link(&pod.existing_link(&claim.former.name)?);
+            }
+            self.hand_over(record, &claims)?;
             self.address_bond(self.allocate(lease.as_ref())?)
         })
     }
@@ -127,18 +133,23 @@ impl Add<'_> {
     }
 
     /// Finds a link that is free to become a member.
-    fn inspect(&self, name: &IfName, config: &BondConfig) -> Result<Member> {
+    fn inspect(&self, name: &IfName, config: &BondConfig) -> Result<Claim> {
         let (host, pod) = (Netns::current()?, &self.sandbox.netns);
         let (netns, origin) = match config.links_in_container {
             true => (pod, MemberOrigin::Pod),
             false => (&host, MemberOrigin::Host),
         };
         let find = |netns: &Netns| netns.netlink()?.link_by_name(name.as_str());
-        let is_free = |link: &Link| Mark::of(link).is_none();
+        let is_free = |link: &Link| OwnerAlias::parse(&link.alias).is_none();
         let mut link = find(netns)?;
         if !link.as_ref().is_some_and(is_free) {
             // It may have come back from a pod that ended without a DEL.
-            teardown::restore_strays(&self.call.config.run_dir, netns).iter().for_each(warn);
+            let run_dir = &self.call.config.run_dir;
+            let errors = match origin {
+                MemberOrigin::Host => teardown::restore_orphaned_members(run_dir),
+                MemberOrigin::Pod => teardown::restore_orphaned_members_in(run_dir, pod),
+            };
+            errors.iter().for_each(warn);
             link = find(netns)?;
         }
         let Some(link) = link.clone().filter(is_free) else {
@@ -158,7 +169,8 @@ impl Add<'_> {
 
     fn explain_absence(&self, name: &IfName, origin: MemberOrigin, link: Option<&Link>) -> Error {
         let run_dir = &self.call.config.run_dir;
-        let marked_by = link.and_then(Mark::of).map(|mark| mark.owner);
+        let marked_by =
+            link.and_then(|link| OwnerAlias::parse(&link.alias)).map(|alias| alias.owner);
         let ids = run_dir.record_ids().unwrap_or_default();
         let mut records = ids.into_iter().filter_map(|id| run_dir.load_record(id).ok()?);
         let owner = records.find(|record| match &record.kind {

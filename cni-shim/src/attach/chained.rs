@@ -41,7 +41,7 @@ impl Add<'_> {
         let has_extras = earlier.as_ref().is_some_and(|earlier| !earlier.children.is_empty());
         match earlier {
             Some(_) => run_dir.save_record(&record)?,
-            None => self.save_new(&record)?,
+            None => self.save(&record, &[]).inspect_err(|_| self.remove_link_record())?,
         }
         let extras = |()| if has_extras { Ok(()) } else { self.add_extras() };
         self.agent.apply(record.id(), need).and_then(extras).inspect_err(|_| match &earlier {

@@ -84,10 +84,10 @@ impl Add<'_> {
             parent: Some(parent),
             ..self.record(kind)?
         };
-        self.transact(record, lease.as_ref(), |record| {
+        self.transact(record, &[], lease.as_ref(), |record| {
             self.wire_to_uplink(&seat)?;
             wiring::answer_for_itself(&self.sandbox.netns, &extra.name)?;
-            self.hand_over(record)?;
+            self.hand_over(record, &[])?;
             let mut addressing = self.extra_addresses(extra, lease.as_ref())?;
             add_network_routes(&mut addressing, extra, position);
             let link = wiring::configure(&self.sandbox.netns, &extra.name, &addressing)?;

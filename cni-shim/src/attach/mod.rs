@@ -15,6 +15,7 @@ use weir_api::{
     record::{Kind, NetnsRef, Phase, Record},
 };
 use weir_net::{
+    claim::Claim,
     link::Link,
     link_record::{LinkRecord, LinkRecords},
     netns::Netns,
@@ -142,6 +143,11 @@ impl Add<'_> {
         Ok(())
     }
 
+    /// After a first record could not be written.
+    fn remove_link_record(&self) {
+        LinkRecords::of(&self.call.config.run_dir).remove(self.key.id()).unwrap_or_else(warn);
+    }
+
     fn undo(&self, lease: Option<&Lease>) {
         let netns = Some(self.sandbox.reference.path.clone());
         let hints =
@@ -149,13 +155,17 @@ impl Add<'_> {
         detach(&self.call.config.run_dir, self.agent, &self.key, &hints);
     }
 
-    /// The link record goes first, so that the agent finds it with the record.
-    fn save_new(&self, record: &Record) -> Result<()> {
+    /// Notes the links as they are now, and then writes the record, so that the
+    /// agent finds both.
+    fn save(&self, record: &Record, claims: &[Claim]) -> Result<()> {
         let run_dir = &self.call.config.run_dir;
-        let link_records = LinkRecords::of(run_dir);
-        link_records.save(record.id(), &LinkRecord::new(record, &self.sandbox.netns)?)?;
-        let saved = run_dir.save_record(record);
-        Ok(saved.inspect_err(|_| link_records.remove(record.id()).unwrap_or_else(warn))?)
+        let links = LinkRecord {
+            interface: self.sandbox.link(&self.key)?.map(|link| link.index),
+            members: claims.to_vec(),
+            ..LinkRecord::new(record, &self.sandbox.netns)?
+        };
+        LinkRecords::of(run_dir).save(record.id(), &links)?;
+        Ok(run_dir.save_record(record)?)
     }
 
     /// Writes the record, then runs `wire` and adds the extra interfaces. If
@@ -163,10 +173,11 @@ impl Add<'_> {
     fn transact<T>(
         &self,
         mut record: Record,
+        claims: &[Claim],
         lease: Option<&Lease>,
         wire: impl FnOnce(&mut Record) -> Result<T>,
     ) -> Result<T> {
-        self.save_new(&record)?;
+        self.save(&record, claims).inspect_err(|_| self.remove_link_record())?;
         (wire(&mut record).and_then(|outcome| self.add_extras().map(|()| outcome)))
             .inspect_err(|_| self.undo(lease))
     }
@@ -177,9 +188,9 @@ impl Add<'_> {
     }
 
     /// Tells the agent that the interface is there to be served.
-    fn hand_over(&self, record: &mut Record) -> Result<()> {
+    fn hand_over(&self, record: &mut Record, claims: &[Claim]) -> Result<()> {
         record.phase = Phase::Ready;
-        self.call.config.run_dir.save_record(record)?;
+        self.save(record, claims)?;
         self.agent.apply(record.id(), self.need(record))
     }
 }

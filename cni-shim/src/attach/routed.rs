@@ -19,11 +19,11 @@ impl Add<'_> {
         let record = self.record(Kind::Routed { host_interface: veth::outer_name(id) })?;
         let lease = self.call.lease(&self.key)?;
         self.make_way(lease.as_ref())?;
-        self.transact(record, lease.as_ref(), |record| {
+        self.transact(record, &[], lease.as_ref(), |record| {
             let mut allocation = self.allocate(lease.as_ref())?;
             let inner = InnerEnd { netns, name: &self.key.interface, mac, mtu };
             let pair = wiring::routed(id, inner, &allocation.addressing)?;
-            self.hand_over(record)?;
+            self.hand_over(record, &[])?;
             allocation.dns = result::dns(&self.call.document.root).or(allocation.dns);
             let sandbox = &self.sandbox.reference.path;
             Outcome { host_end: Some(pair.host), interface: pair.pod, sandbox, allocation }

@@ -37,9 +37,9 @@ impl Add<'_> {
         let lease = self.call.lease(&self.key)?;
         self.make_way(lease.as_ref())?;
         let seat = self.seat(uplink, vlan, interface)?;
-        self.transact(self.record(self.uplink_kind(&seat, None))?, lease.as_ref(), |record| {
+        self.transact(self.record(self.uplink_kind(&seat, None))?, &[], lease.as_ref(), |record| {
             self.wire_to_uplink(&seat)?;
-            self.hand_over(record)?;
+            self.hand_over(record, &[])?;
             self.address_bond(self.allocate(lease.as_ref())?)
         })
     }

@@ -3,6 +3,7 @@
 
 pub mod address;
 pub mod bond;
+pub mod claim;
 pub mod ends;
 mod error;
 pub mod ipam;

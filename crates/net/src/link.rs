@@ -47,6 +47,10 @@ pub struct Link {
     pub name: String,
     /// The driver of a virtual link, such as `veth`.
     pub kind: Option<String>,
+    /// The bus address of a real one.
+    pub device: Option<String>,
+    pub altnames: Vec<String>,
+    pub permanent_mac: Option<Mac>,
     pub hardware: Hardware,
     pub alias: String,
     pub arp: bool,
@@ -72,6 +76,9 @@ impl Link {
     }
 
     fn parse(body: &Body) -> Self {
+        const IFLA_PROP_LIST: u16 = 52;
+        const IFLA_PERM_ADDRESS: u16 = 54;
+        const IFLA_PARENT_DEV_NAME: u16 = 56;
         const IFLA_TSO_MAX_SEGS: u16 = 60;
         let mut link = Self {
             index: IfIndex(body.field(4)),
@@ -100,6 +107,12 @@ impl Link {
                 libc::IFLA_LINK_NETNSID => link.peer_netns = number.map(NetnsId),
                 libc::IFLA_GSO_MAX_SEGS => link.gso_max_segs = number.unwrap_or_default(),
                 IFLA_TSO_MAX_SEGS => link.tso_max_segs = number.unwrap_or_default(),
+                IFLA_PERM_ADDRESS => link.permanent_mac = value.try_into().ok().map(Mac),
+                IFLA_PARENT_DEV_NAME => link.device = Some(netlink::text(value)),
+                IFLA_PROP_LIST => {
+                    link.altnames =
+                        netlink::attributes(value).map(|(_, name)| netlink::text(name)).collect();
+                }
                 libc::IFLA_LINKINFO => {
                     link.kind = netlink::attributes(value)
                         .find(|(kind, _)| *kind == libc::IFLA_INFO_KIND)

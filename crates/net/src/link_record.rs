@@ -11,12 +11,14 @@ use serde::{Deserialize, Serialize};
 use weir_api::{
     names::AttachmentId,
     paths::RunDir,
-    record::{NetnsCookie, Record},
+    record::{Kind, NetnsCookie, Record},
     store::{self, StoreError, Versioned},
 };
 
 use crate::{
     Result,
+    claim::Claim,
+    link::IfIndex,
     netlink::Netlink,
     netns::Netns,
     nsid::{self, NetnsId},
@@ -30,6 +32,11 @@ pub struct LinkRecord {
     /// The node's own namespace, in which the pod's has the number `nsid`.
     pub host: NetnsCookie,
     pub nsid: NetnsId,
+    /// The pod's interface. Absent until ADD has made it.
+    pub interface: Option<IfIndex>,
+    /// A bond's own links. They stay here after the record has gone, for as long
+    /// as one may still come back to the host.
+    pub members: Vec<Claim>,
 }
 
 impl Versioned for LinkRecord {
@@ -43,6 +50,8 @@ impl LinkRecord {
             created_micros: record.created_micros,
             host: Netns::current()?.cookie()?,
             nsid: nsid::get_or_assign(&Netlink::open()?, pod)?,
+            interface: None,
+            members: Vec::new(),
         })
     }
 }
@@ -60,6 +69,10 @@ impl LinkRecords {
         self.0.join(format!("{id}.json"))
     }
 
+    pub fn ids(&self) -> Vec<AttachmentId> {
+        store::ids_in(&self.0).unwrap_or_default()
+    }
+
     /// `None` also for one that is damaged: every user can do without.
     pub fn load(&self, id: AttachmentId) -> Option<LinkRecord> {
         store::load(&self.path(id)).ok()?
@@ -68,6 +81,15 @@ impl LinkRecords {
     /// The one that belongs to `record`, and not to an earlier one of its ID.
     pub fn load_for(&self, record: &Record) -> Option<LinkRecord> {
         self.load(record.id()).filter(|links| links.created_micros == record.created_micros)
+    }
+
+    /// The members of `record`'s bond, as well as they are known.
+    pub fn claims_for(&self, record: &Record) -> Vec<Claim> {
+        let Kind::Bonded(bond) = &record.kind else { return Vec::new() };
+        match self.load_for(record) {
+            Some(links) if links.members.len() == bond.members().len() => links.members,
+            _ => bond.members().iter().cloned().map(Claim::by_alias).collect(),
+        }
     }
 
     pub fn save(

@@ -1,15 +1,14 @@
-//! Claiming a bond's member links, and giving them back as they were.
-//!
-//! A claim is a mark in the link's alias, which names the attachment and holds
-//! the link's former state. It goes on first and comes off last, and it travels
-//! with the link: a NIC that the kernel returns from a dead namespace, perhaps
-//! under another name, still says how to restore it.
+//! Taking a bond's member links, and restoring them as they were.
 
 use std::{
     os::fd::{AsFd, AsRawFd},
     sync::Mutex,
 };
 
+use rtnetlink::packet_route::{
+    RouteNetlinkMessage,
+    link::{LinkAttribute, Prop},
+};
 use weir_api::{
     bond::{Member, MemberOrigin},
     names::{AttachmentId, IfName, Mac},
@@ -18,58 +17,21 @@ use weir_api::{
 use crate::{
     NetError, Result,
     address::Subnet,
+    claim::{Claim, OwnerAlias},
     link::{self, Link},
     netlink::Netlink,
     netns::Netns,
     receive, sysctl, tc,
 };
 
-/// With the mark's format version.
-const MARK_PREFIX: &str = "weir1 ";
-const MAX_ALIAS_BYTES: usize = 255;
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Mark {
-    pub owner: AttachmentId,
-    /// Without its addresses, and without an alias too long to fit.
-    pub former: Member,
-}
-
-impl Mark {
-    pub fn of(link: &Link) -> Option<Self> {
-        Self::in_alias(&link.alias)
-    }
-
-    pub fn in_alias(alias: &str) -> Option<Self> {
-        let (owner, former) = alias.strip_prefix(MARK_PREFIX)?.split_once(' ')?;
-        Some(Self { owner: owner.parse().ok()?, former: serde_json::from_str(former).ok()? })
-    }
-
-    /// The former state, with what did not fit if `recorded` has this member.
-    pub(crate) fn completed_by(self, recorded: &[Member]) -> Member {
-        recorded.iter().find(|it| it.name == self.former.name).cloned().unwrap_or(self.former)
-    }
-
-    fn text(owner: AttachmentId, member: &Member) -> String {
-        let with_alias = |alias: &str| {
-            let former =
-                Member { alias: alias.to_owned(), addresses: Vec::new(), ..member.clone() };
-            format!("{MARK_PREFIX}{owner} {}", serde_json::json!(former))
-        };
-        Some(with_alias(&member.alias))
-            .filter(|text| text.len() <= MAX_ALIAS_BYTES)
-            .unwrap_or_else(|| with_alias(""))
-    }
-}
-
 /// Notes what DEL will have to restore. `netns` is where the link is now.
-pub fn inspect(netns: &Netns, name: &IfName, origin: MemberOrigin) -> Result<Member> {
+pub fn inspect(netns: &Netns, name: &IfName, origin: MemberOrigin) -> Result<Claim> {
     let netlink = netns.netlink()?;
     let link = netlink.existing_link(name)?;
     let disabled = netns.run(|| sysctl::get(&sysctl::ipv6(&link.name, "disable_ipv6")))??;
     let addresses = netlink.addresses()?.into_iter();
     let addresses = addresses.filter(|address| address.link == link.index && address.configured);
-    Ok(Member {
+    let former = Member {
         name: name.clone(),
         mac: link.mac,
         mtu: link.mtu,
@@ -78,17 +40,18 @@ pub fn inspect(netns: &Netns, name: &IfName, origin: MemberOrigin) -> Result<Mem
         arp: link.arp,
         ipv6: disabled.as_deref() != Some("1"),
         addresses: addresses.map(|address| address.net).collect(),
-        alias: link.alias,
-    })
+        alias: link.alias.clone(),
+    };
+    Ok(Claim::new(former, &link))
 }
 
-/// Marks the link, and leaves it in the pod, down.
+/// Gives the link its owner's alias, and leaves it in the pod, down.
 pub fn claim(owner: AttachmentId, member: &Member, pod: &Netns) -> Result<Link> {
     let inside = pod.netlink()?;
     let host = (member.origin == MemberOrigin::Host).then(Netlink::open).transpose()?;
     let from = host.as_ref().unwrap_or(&inside);
-    let mut change =
-        link::change(from.existing_link(&member.name)?.index).alias(Mark::text(owner, member));
+    let mut change = link::change(from.existing_link(&member.name)?.index)
+        .alias(OwnerAlias::text(owner, member));
     if host.is_some() {
         // In one message, so that of two pods that race for a link only the
         // winner marks it.
@@ -111,37 +74,82 @@ pub fn prepare(pod: &Netns, link: &Link, mtu: u32, mac: Option<Mac>) -> Result<(
     netlink.set_up(link)
 }
 
-/// Gives back the marked links in `netns` for which `former` has a state to
-/// restore. `home` is the host, if `netns` is not.
-pub(crate) fn give_back(
-    netns: &Netns,
-    home: Option<&Netns>,
-    former: impl Fn(Mark) -> Option<Member>,
+/// Where a link is while it is restored.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Location<'a> {
+    Pod { pod: &'a Netns, host: &'a Netns },
+    Host(&'a Netns),
+}
+
+/// Restores the links that `pick` finds, each as its claim says. One that came
+/// from the host is moved there, and must then be restored there too.
+pub(crate) fn restore(
+    location: Location<'_>,
+    pick: impl FnOnce(&[Link]) -> Vec<(Link, AttachmentId, Claim)>,
 ) -> Result<Vec<NetError>> {
-    // The agent's sweep and its search for strays can meet on one link.
+    // The agent's sweep and its search for orphans can meet on one link.
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock();
+    let (Location::Pod { pod: netns, .. } | Location::Host(netns)) = location;
     let netlink = netns.netlink()?;
-    let marked = |link: Link| Mark::of(&link).and_then(&former).map(|former| (link, former));
-    let members: Vec<_> = netlink.links()?.into_iter().filter_map(marked).collect();
+    let members = pick(&netlink.links()?);
     // All go down first: a macvlan refuses a MAC that a sibling still uses.
-    let mut outcomes: Vec<_> = members.iter().map(|(link, _)| quieten(&netlink, link)).collect();
-    for (link, former) in &members {
+    let mut outcomes: Vec<_> = members.iter().map(|(link, ..)| set_down(&netlink, link)).collect();
+    for (link, owner, claim) in &members {
+        let former = &claim.former;
         outcomes.push(receive::reset(netns, &netlink, (link.index, &link.name)));
         outcomes.push(restore_settings(&netlink, link, former));
-        outcomes.push(match home.filter(|_| former.origin == MemberOrigin::Host) {
-            // The host's turn comes next, and finishes the job.
-            Some(home) => {
-                let change = link::change(link.index).setns_by_fd(home.as_fd().as_raw_fd());
-                netlink.set_link(format_args!("return {} to the host", link.name), change.build())
+        outcomes.push(remove_altnames(&netlink, link, claim.added_altnames(link)));
+        outcomes.push(match (location, former.origin) {
+            (Location::Pod { host, .. }, MemberOrigin::Host) => {
+                move_to_host(&netlink, link, *owner, former, host)
             }
-            None => finish(netns, &netlink, link, former),
+            // Its addresses were the pod's.
+            (Location::Host(_), MemberOrigin::Pod) => {
+                finish(netns, &netlink, link, &left_down(former))
+            }
+            _ => finish(netns, &netlink, link, former),
         });
     }
     Ok(outcomes.into_iter().filter_map(Result::err).collect())
 }
 
-fn quieten(netlink: &Netlink, link: &Link) -> Result<()> {
+/// What a pod could have left on a link by itself. The kernel takes a link down,
+/// and takes its addresses off, as it returns it to the host.
+pub(crate) fn left_down(former: &Member) -> Member {
+    Member { up: false, addresses: Vec::new(), ..former.clone() }
+}
+
+/// An uplink's links may be chosen by altname.
+fn remove_altnames(netlink: &Netlink, link: &Link, names: Vec<String>) -> Result<()> {
+    if names.is_empty() {
+        return Ok(());
+    }
+    let names = LinkAttribute::PropList(names.into_iter().map(Prop::AltIfName).collect());
+    let change = link::change(link.index).append_extra_attribute(names).build();
+    let action = format_args!("remove the altnames of {}", link.name);
+    netlink.request(action, RouteNetlinkMessage::DelLinkProp(change), 0).map(drop)
+}
+
+/// The link arrives with the name that it left with, and with the alias by which
+/// the host's turn knows it, whatever the pod has made of both.
+fn move_to_host(
+    netlink: &Netlink,
+    link: &Link,
+    owner: AttachmentId,
+    former: &Member,
+    host: &Netns,
+) -> Result<()> {
+    let action = format_args!("return {} to the host", former.name);
+    netlink.set_link(
+        action,
+        link::change(link.index).alias(OwnerAlias::text(owner, former)).build(),
+    )?;
+    let change = link::change(link.index).name(former.name.as_str());
+    netlink.set_link(action, change.setns_by_fd(host.as_fd().as_raw_fd()).build())
+}
+
+fn set_down(netlink: &Netlink, link: &Link) -> Result<()> {
     let change = link::change(link.index).down().build();
     netlink.set_link(format_args!("take {} down", link.name), change)?;
     tc::strip_link(netlink, link)
@@ -155,7 +163,7 @@ fn restore_settings(netlink: &Netlink, link: &Link, former: &Member) -> Result<(
     netlink.set_link(format_args!("restore the MAC and MTU of {}", link.name), change.build())
 }
 
-/// The mark comes off even if a step fails: the link is then as good as it
+/// The alias comes off even if a step fails: the link is then as good as it
 /// will get, and must be free for the next pod.
 fn finish(netns: &Netns, netlink: &Netlink, link: &Link, former: &Member) -> Result<()> {
     let mut link = link.clone();

@@ -1,6 +1,14 @@
 //! A blocking rtnetlink socket, bound to the namespace that it was opened in.
 
-use std::{fmt, io};
+use std::{
+    fmt, io,
+    sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+};
+
+use nix::sys::{
+    socket::{setsockopt, sockopt::ReceiveTimeout},
+    time::TimeVal,
+};
 
 use rtnetlink::{
     packet_core::{
@@ -8,7 +16,7 @@ use rtnetlink::{
         NLMSG_ERROR, NetlinkBuffer, NetlinkHeader, NetlinkMessage, NetlinkPayload, NlasIterator,
     },
     packet_route::RouteNetlinkMessage,
-    sys::{Socket, protocols::NETLINK_ROUTE},
+    sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE},
 };
 
 use crate::{NetError, Result};
@@ -17,10 +25,16 @@ use crate::{NetError, Result};
 const RECEIVE_BYTES: usize = 64 << 10;
 /// How often a dump is started again because its table changed under it.
 const DUMP_ATTEMPTS: usize = 20;
+/// The kernel has answered by the time that a request is sent, so this runs out
+/// only for a reply that was lost.
+const REPLY_TIMEOUT: TimeVal = TimeVal::new(5, 0);
 
 #[derive(Debug)]
 pub struct Netlink {
     socket: Socket,
+    last_sequence: AtomicU32,
+    /// Whether an exchange was given up before its last reply.
+    is_unfinished: AtomicBool,
 }
 
 /// A reply's body, unparsed. Callers pick out the attributes that they know,
@@ -78,10 +92,13 @@ impl Netlink {
             socket.set_ext_ack(true)?;
             socket.set_cap_ack(true)?;
             socket.set_netlink_get_strict_chk(true)?;
+            setsockopt(&socket, ReceiveTimeout, &REPLY_TIMEOUT)?;
+            // A pod with NET_ADMIN can write to any other socket in its namespace.
+            socket.connect(&SocketAddr::new(0, 0))?;
             Ok(socket)
         };
         let socket = open().map_err(|error| NetError::new("open a netlink socket", error))?;
-        Ok(Self { socket })
+        Ok(Self { socket, last_sequence: 0.into(), is_unfinished: false.into() })
     }
 
     /// Sends a change or a single query. `action` completes "cannot ...".
@@ -116,30 +133,34 @@ impl Netlink {
         flags: u16,
     ) -> Result<Answer> {
         let failed = |error: io::Error| NetError::new(action, error);
-        let mut request =
-            NetlinkMessage::new(NetlinkHeader::default(), NetlinkPayload::InnerMessage(message));
-        request.header.flags = flags | NLM_F_REQUEST;
-        request.finalize();
-        let mut bytes = vec![0; request.buffer_len()];
-        request.serialize(&mut bytes);
-        self.socket.send(&bytes, 0).map_err(failed)?;
-
+        let sequence = self.send(message, flags).map_err(failed)?;
         let mut answer = Answer { bodies: Vec::new(), interrupted: false };
         let mut datagram = Vec::with_capacity(RECEIVE_BYTES);
         loop {
             datagram.clear();
-            match self.socket.recv(&mut datagram, 0) {
+            let (_, sender) = match self.socket.recv_from(&mut datagram, 0) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    return Err(failed(io::ErrorKind::TimedOut.into()));
+                }
                 other => other.map_err(failed)?,
             };
+            if sender.port_number() != 0 {
+                continue;
+            }
             let mut rest = datagram.as_slice();
             while !rest.is_empty() {
                 let reply = NetlinkBuffer::new_checked(rest)
                     .map_err(|error| failed(io::Error::other(error.to_string())))?;
                 let len = reply.length() as usize;
                 let body = Body(rest[size_of::<libc::nlmsghdr>()..len].to_vec());
+                rest = rest.get(len.next_multiple_of(4)..).unwrap_or_default();
+                if reply.sequence_number() != sequence {
+                    continue;
+                }
                 answer.interrupted |= reply.flags() & NLM_F_DUMP_INTR != 0;
                 if matches!(reply.message_type(), NLMSG_ERROR | NLMSG_DONE) {
+                    self.is_unfinished.store(false, Relaxed);
                     return match body.field(0) as i32 {
                         0 => Ok(answer),
                         code => Err(failed(io::Error::from_raw_os_error(-code))
@@ -147,10 +168,35 @@ impl Netlink {
                     };
                 }
                 answer.bodies.push(body);
-                rest = rest.get(len.next_multiple_of(4)..).unwrap_or_default();
             }
         }
     }
+
+    /// Returns the number that the replies will have.
+    fn send(&self, message: RouteNetlinkMessage, flags: u16) -> io::Result<u32> {
+        // The kernel starts no dump until the last one has been read to its end.
+        if self.is_unfinished.swap(true, Relaxed) {
+            let mut rest = Vec::with_capacity(RECEIVE_BYTES);
+            while self.socket.recv(&mut rest, libc::MSG_DONTWAIT).is_ok() {
+                rest.clear();
+            }
+        }
+        let sequence = self.last_sequence.fetch_add(1, Relaxed).wrapping_add(1);
+        self.socket.send(&encode(message, flags, sequence), 0)?;
+        Ok(sequence)
+    }
+}
+
+/// A request's bytes.
+pub fn encode(message: RouteNetlinkMessage, flags: u16, sequence: u32) -> Vec<u8> {
+    let mut request =
+        NetlinkMessage::new(NetlinkHeader::default(), NetlinkPayload::InnerMessage(message));
+    request.header.flags = flags | NLM_F_REQUEST;
+    request.header.sequence_number = sequence;
+    request.finalize();
+    let mut bytes = vec![0; request.buffer_len()];
+    request.serialize(&mut bytes);
+    bytes
 }
 
 /// The message in an extended ACK.
@@ -160,4 +206,29 @@ fn explanation(error: &Body, flags: u16) -> Option<String> {
     (error.attributes(header_len))
         .find(|(kind, _)| *kind == NLMSGERR_ATTR_MSG)
         .map(|(_, value)| text(value))
+}
+
+#[cfg(test)]
+mod tests {
+    use rtnetlink::packet_route::link::LinkMessage;
+
+    use super::*;
+
+    fn query(index: u32) -> RouteNetlinkMessage {
+        let mut message = LinkMessage::default();
+        message.header.index = index;
+        RouteNetlinkMessage::GetLink(message)
+    }
+
+    /// It only reads `lo`, which needs no privilege.
+    #[test]
+    fn the_reply_to_another_request_is_passed_over() {
+        let netlink = Netlink::open().unwrap();
+        let no_such_link = query(i32::MAX as u32);
+        netlink.socket.send(&encode(no_such_link, NLM_F_ACK, 999), 0).unwrap();
+        assert_eq!(netlink.request("read lo", query(1), 0).unwrap()[0].field(4), 1);
+
+        netlink.send(query(0), NLM_F_DUMP).unwrap();
+        assert_eq!(netlink.dump("list links", query(0)).unwrap()[0].field(4), 1);
+    }
 }

@@ -13,7 +13,13 @@ use rtnetlink::{
     },
 };
 
-use crate::{Result, address::family, error::unless, link::Link, netlink::Netlink};
+use crate::{
+    Result,
+    address::family,
+    error::unless,
+    link::{IfIndex, Link},
+    netlink::{self, Netlink},
+};
 
 /// Just before the main table's rule.
 const RULE_PRIORITY: u32 = 32000;
@@ -72,6 +78,26 @@ fn rule_message(family: AddressFamily, table: u32) -> RuleMessage {
 }
 
 impl Netlink {
+    /// The link by which this namespace reaches `address` with no gateway.
+    pub fn direct_route(&self, address: IpAddr) -> Option<IfIndex> {
+        const RTA_VIA: u16 = 18;
+        let mut message = RouteMessage::default();
+        message.header.address_family = family(address);
+        message.header.destination_prefix_length = IpNet::from(address).prefix_len();
+        message.attributes.push(RouteAttribute::Destination(address.into()));
+        let bodies =
+            self.request("find a route", RouteNetlinkMessage::GetRoute(message), 0).ok()?;
+        let mut link = None;
+        for (kind, value) in bodies.first()?.attributes(12) {
+            match kind {
+                libc::RTA_GATEWAY | RTA_VIA => return None,
+                libc::RTA_OIF => link = netlink::number(value).map(IfIndex),
+                _ => {}
+            }
+        }
+        link
+    }
+
     /// Goes behind any other route to its destination, so that a second
     /// interface may bring a default route too.
     pub fn add_route(&self, link: &Link, route: &Route) -> Result<()> {

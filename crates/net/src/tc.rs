@@ -54,10 +54,19 @@ fn nested(attributes: &[(u16, &[u8])]) -> Vec<u8> {
 }
 
 /// Removes Weir's filters, pacers and ifb from a pod's interface and its host
-/// end. It carries on past errors, and returns the first.
-pub fn strip(host: &Netlink, netns: &Netns, interface: &IfName) -> Result<()> {
+/// end. The name counts only where the index is unknown. It carries on past errors, and returns the first.
+pub fn strip(
+    host: &Netlink,
+    netns: &Netns,
+    interface: &IfName,
+    index: Option<IfIndex>,
+) -> Result<()> {
     let pod = netns.netlink()?;
-    let Some(link) = pod.link_by_name(interface.as_str())? else { return Ok(()) };
+    let link = match index {
+        Some(index) => pod.link_by_index(index)?,
+        None => pod.link_by_name(interface.as_str())?,
+    };
+    let Some(link) = link else { return Ok(()) };
     let host_end = ends::host_end(host, netns, &pod, &link).and_then(|end| match end {
         Some(HostEnd::OnHost(end)) => strip_link(host, &end),
         Some(HostEnd::InPod(end)) => strip_link(&pod, &end),

@@ -5,28 +5,39 @@
 use std::{
     io,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use weir_api::{
-    bond::{BondRecord, Member},
+    bond::{BondRecord, Member, MemberOrigin},
     lease::{Lease, Leases},
     names::AttachmentId,
     paths::{BpfDir, RunDir},
     record::{Kind, Record},
+    store::StoreError,
 };
 
 use crate::{
-    NetError, Result, ipam,
+    NetError, Result,
+    claim::{Claim, OwnerAlias},
+    ipam,
     link::Link,
-    member::{self, Mark},
+    link_record::{LinkRecord, LinkRecords},
+    member::{self, Location},
     netlink::Netlink,
     netns::Netns,
     veth,
 };
 
+/// ADD writes the link record a moment before the record.
+const ADD_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a dead pod's NICs are waited for. A socket that lingers in its
+/// namespace keeps them for minutes.
+const MEMBER_TIMEOUT: Duration = Duration::from_secs(3600);
+
 /// Removes the links that ADD made and gives back those that it claimed,
 /// whether or not the namespace still exists.
-pub fn unwire(record: &Record) -> Vec<NetError> {
+pub fn unwire(run_dir: &RunDir, record: &Record) -> Vec<NetError> {
     let id = record.id();
     let bond = match &record.kind {
         Kind::Chained | Kind::Adopted => return Vec::new(),
@@ -52,52 +63,136 @@ pub fn unwire(record: &Record) -> Vec<NetError> {
         ],
     });
     if !bond.members().is_empty() {
-        errors.extend(return_members(id, pod.as_ref(), bond.members()));
+        let claims = LinkRecords::of(run_dir).claims_for(record);
+        errors.extend(restore_members(run_dir, id, pod.as_ref(), &claims));
     }
     errors
 }
 
-/// Does the same for an attachment whose record is lost or damaged, by the
-/// links' names and marks.
-pub fn unwire_unrecorded(id: AttachmentId, pod: Option<&Netns>) -> Vec<NetError> {
+/// Does the same for an attachment whose record is lost or damaged. With no link
+/// record either, no link is moved: the kernel returns real NICs by itself.
+pub fn unwire_unrecorded(run_dir: &RunDir, id: AttachmentId, pod: Option<&Netns>) -> Vec<NetError> {
+    let claims = LinkRecords::of(run_dir).load(id).map(|links| links.members).unwrap_or_default();
     let in_pod = |pod: &Netns| {
         let pod = pod.netlink()?;
         delete_pair(&pod, id)?;
-        let is_ours = |link: &Link| Mark::of(link).is_some_and(|mark| mark.owner == id);
+        let is_ours = |link: &Link| OwnerAlias::parse(&link.alias).is_some_and(|it| it.owner == id);
         match pod.links()?.into_iter().find(is_ours).and_then(|member| member.controller) {
             Some(bond) => delete_if("bond", &pod, pod.link_by_index(bond)?),
             None => Ok(()),
         }
     };
     let mut errors = errors([on_host(|host| delete_pair(host, id)), pod.map_or(Ok(()), in_pod)]);
-    errors.extend(return_members(id, pod, &[]));
+    errors.extend(restore_members(run_dir, id, pod, &claims));
     errors
 }
 
-/// Restores the links in `netns` that are still marked by a bond whose record
-/// or namespace is gone. A dead pod's NICs can return to the host long after
-/// its record was swept.
-pub fn restore_strays(run_dir: &RunDir, netns: &Netns) -> Vec<NetError> {
-    let former = |mark: Mark| match run_dir.load_record(mark.owner).ok()? {
-        Some(Record { netns, kind: Kind::Bonded(bond), .. }) => {
-            matches!(Netns::find(&netns), Ok(None)).then(|| mark.completed_by(bond.members()))
-        }
-        _ => Some(mark.former),
-    };
-    member::give_back(netns, None, former).unwrap_or_else(|error| vec![error])
-}
-
-fn return_members(id: AttachmentId, pod: Option<&Netns>, recorded: &[Member]) -> Vec<NetError> {
+/// Afterwards the link record lists only the members that may yet come back.
+fn restore_members(
+    run_dir: &RunDir,
+    id: AttachmentId,
+    pod: Option<&Netns>,
+    claims: &[Claim],
+) -> Vec<NetError> {
     let host = match Netns::current() {
         Ok(host) => host,
         Err(error) => return vec![error],
     };
-    let former = |mark: Mark| (mark.owner == id).then(|| mark.completed_by(recorded));
-    let turns = pod.map(|pod| (pod, Some(&host))).into_iter().chain([(&host, None)]);
-    turns
-        .map(|(netns, home)| member::give_back(netns, home, former))
-        .flat_map(|outcome| outcome.unwrap_or_else(|error| vec![error]))
-        .collect()
+    let (mut errors, mut awaited) = (Vec::new(), claims.to_vec());
+    let in_pod = pod.map(|pod| Location::Pod { pod, host: &host });
+    for location in in_pod.into_iter().chain([Location::Host(&host)]) {
+        let pick = |links: &[Link]| {
+            let mut found = Vec::new();
+            for claim in claims {
+                let link = match location {
+                    Location::Pod { .. } => claim.find_in_pod(id, links),
+                    Location::Host(_) => claim.find_on_host(id, links),
+                };
+                if let Some(link) = link {
+                    awaited.retain(|other| other != claim);
+                    found.push((link.clone(), id, claim.clone()));
+                }
+            }
+            found
+        };
+        errors.extend(member::restore(location, pick).unwrap_or_else(|error| vec![error]));
+    }
+    awaited.retain(Claim::outlives_its_pod);
+    let link_records = LinkRecords::of(run_dir);
+    if errors.is_empty()
+        && let Some(links) = link_records.load(id)
+        && links.members != awaited
+        && link_records.save(id, &LinkRecord { members: awaited, ..links }).is_err()
+    {
+        // With a full run dir, a member that comes late has only its alias.
+        let _ = link_records.remove(id);
+    }
+    errors
+}
+
+/// Removes the attachment's files, but for a link record that still awaits a
+/// member. The record goes last.
+pub fn remove_records(run_dir: &RunDir, id: AttachmentId) -> std::result::Result<(), StoreError> {
+    let link_records = LinkRecords::of(run_dir);
+    if link_records.load(id).is_none_or(|links| links.members.is_empty()) {
+        link_records.remove(id)?;
+    }
+    run_dir.remove_record(id)
+}
+
+/// Restores the members that have come back to the host from a dead pod, which
+/// can be long after its record was swept, and removes link records that have
+/// outlived their use.
+pub fn restore_orphaned_members(run_dir: &RunDir) -> Vec<NetError> {
+    let (link_records, mut errors) = (LinkRecords::of(run_dir), Vec::new());
+    for id in link_records.ids() {
+        if !matches!(run_dir.record(id).try_exists(), Ok(false)) {
+            continue;
+        }
+        let claims = link_records.load(id).map(|links| links.members).unwrap_or_default();
+        let age = link_records.path(id).metadata().and_then(|file| file.modified());
+        let age = age.ok().and_then(|modified| modified.elapsed().ok()).unwrap_or_default();
+        if age > if claims.is_empty() { ADD_TIMEOUT } else { MEMBER_TIMEOUT } {
+            let _ = link_records.remove(id);
+        } else if claims.iter().any(Claim::outlives_its_pod) {
+            errors.extend(restore_members(run_dir, id, None, &claims));
+        }
+    }
+    let pick = |links: &[Link]| {
+        let restorable = |link: &Link| {
+            let OwnerAlias { owner, former } = OwnerAlias::parse(&link.alias)?;
+            let record = run_dir.load_record(owner).ok().flatten();
+            let claims = record.iter().flat_map(|record| link_records.claims_for(record));
+            let mut claims = claims.filter(|claim| claim.find_on_host(owner, links) == Some(link));
+            let claim = match (claims.next(), &record) {
+                // A DEL is moving it.
+                (Some(_), Some(record)) if !matches!(Netns::find(&record.netns), Ok(None)) => {
+                    return None;
+                }
+                (Some(claim), _) => claim,
+                (None, _) => Claim::by_alias(member::left_down(&former)),
+            };
+            Some((link.clone(), owner, claim))
+        };
+        links.iter().filter_map(restorable).collect()
+    };
+    let restored = Netns::current().and_then(|host| member::restore(Location::Host(&host), pick));
+    errors.extend(restored.unwrap_or_else(|error| vec![error]));
+    errors
+}
+
+/// Frees the links in a pod that still have the alias of a bond with no record.
+/// They stay in the pod.
+pub fn restore_orphaned_members_in(run_dir: &RunDir, pod: &Netns) -> Vec<NetError> {
+    let restorable = |link: &Link| {
+        let OwnerAlias { owner, former } = OwnerAlias::parse(&link.alias)?;
+        let claim = Claim::by_alias(Member { origin: MemberOrigin::Pod, ..former });
+        (!run_dir.record(owner).exists()).then(|| (link.clone(), owner, claim))
+    };
+    let pick = |links: &[Link]| links.iter().filter_map(restorable).collect();
+    let restored =
+        Netns::current().and_then(|host| member::restore(Location::Pod { pod, host: &host }, pick));
+    restored.unwrap_or_else(|error| vec![error])
 }
 
 fn errors(outcomes: impl IntoIterator<Item = Result<()>>) -> Vec<NetError> {

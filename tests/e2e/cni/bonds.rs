@@ -67,12 +67,6 @@ fn members_are_prepared_and_given_back() -> Result<()> {
             node.kill_agent();
         }
         node.del(&list, &mut pod)?;
-        if policy == 2 {
-            // Addresses alone are only in the record.
-            node.ip_batch(
-                "address add 192.0.2.7/24 dev nic0\naddress add fd00:7::7/64 dev nic0 nodad",
-            )?;
-        }
         Inventory::take(&node, &[&pod])?
             .without_maps()
             .same_as(&before.without_maps())

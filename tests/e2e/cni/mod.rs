@@ -3,6 +3,7 @@
 mod bonds;
 mod crashes;
 mod faults;
+mod forgery;
 mod interfaces;
 mod support;
 mod verbs;
@@ -10,6 +11,13 @@ mod verbs;
 use weir_tests::prelude::*;
 
 pub fn cases() -> Vec<Case> {
-    [verbs::cases(), faults::cases(), bonds::cases(), interfaces::cases(), crashes::cases()]
-        .concat()
+    [
+        verbs::cases(),
+        faults::cases(),
+        bonds::cases(),
+        forgery::cases(),
+        interfaces::cases(),
+        crashes::cases(),
+    ]
+    .concat()
 }

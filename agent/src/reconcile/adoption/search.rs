@@ -1,67 +1,133 @@
-//! Finding a pod's network namespace by its address, which works with every
-//! runtime and needs no access to the runtime's socket.
+//! Finding a pod's interface by its address, which works with every runtime and
+//! needs no access to the runtime's socket.
+//!
+//! A pod can put any address on any of its links. So the host's own route to the
+//! address decides where it leads to one veth, and the pods' addresses count only
+//! where it does not, as behind a bridge.
 
-use std::{fs, net::IpAddr, path::PathBuf};
+use std::net::IpAddr;
 
 use anyhow::Result;
 use tracing::debug;
-use weir_api::{names::IfName, record::NetnsRef};
-use weir_net::netns::Netns;
+use weir_api::{
+    names::IfName,
+    record::{NetnsCookie, NetnsRef},
+};
+use weir_net::{
+    ends::{self, HostEnd},
+    link::IfIndex,
+    netlink::Netlink,
+    netns::Netns,
+    presence,
+};
 
-/// Where containerd, CRI-O and Docker mount them. `/var/run` is mostly `/run`.
-const FOLDERS: [&str; 4] =
-    ["/run/netns", "/var/run/netns", "/run/docker/netns", "/var/run/docker/netns"];
+/// One link in a namespace that no pod has claimed.
+#[derive(Debug, Clone)]
+pub struct Candidate {
+    pub netns: NetnsRef,
+    pub name: IfName,
+    addresses: Vec<IpAddr>,
+    /// For a veth that leads to the host.
+    host_end: Option<IfIndex>,
+    /// Whether it is a real NIC, or sits on a link outside the pod.
+    leads_out: bool,
+}
 
-/// The addresses in every namespace that no pod has claimed.
-pub struct Search(Vec<(IpAddr, NetnsRef, IfName)>);
+pub struct Search(Vec<Candidate>);
 
 impl Search {
-    pub fn run(host: &Netns, claimed: Vec<&NetnsRef>) -> Self {
-        let mut skipped: Vec<_> =
-            claimed.iter().map(|netns| netns.cookie).chain(host.cookie().ok()).collect();
+    /// Looks in every mounted namespace but those in `skipped`.
+    pub fn run(host: &Netlink, mut skipped: Vec<NetnsCookie>) -> Self {
         let mut search = Self(Vec::new());
-        let entries = FOLDERS.iter().flat_map(fs::read_dir).flatten().flatten();
-        for path in entries.map(|entry| entry.path()) {
-            let mut visit = |path: PathBuf| {
-                let netns = Netns::open(&path)?;
-                let cookie = netns.cookie()?;
-                if skipped.contains(&cookie) {
-                    return Ok(());
-                }
+        for (path, netns, cookie) in presence::open_all(presence::mounted()) {
+            if !skipped.contains(&cookie) {
                 skipped.push(cookie);
-                search.add(&netns, &NetnsRef { path, cookie })
-            };
-            // Namespaces come and go, and leave plain files behind.
-            visit(path).unwrap_or_else(|error| debug!("{error:#}"));
+                let added = search.add(host, &netns, &NetnsRef { path, cookie });
+                added.unwrap_or_else(|error| debug!("{error:#}"));
+            }
         }
         search
     }
 
-    fn add(&mut self, netns: &Netns, reference: &NetnsRef) -> Result<()> {
+    fn add(&mut self, host: &Netlink, netns: &Netns, reference: &NetnsRef) -> Result<()> {
         let netlink = netns.netlink()?;
-        let links = netlink.links()?;
-        for address in netlink.addresses()? {
-            let link = links.iter().find(|link| link.index == address.link && link.name != "lo");
-            if let Some(name) = link.and_then(|link| link.name.parse().ok()) {
-                self.0.push((address.net.addr(), reference.clone(), name));
+        let addresses = netlink.addresses()?;
+        for link in netlink.links()? {
+            let Ok(name) = link.name.parse() else { continue };
+            if link.index == IfIndex(1) {
+                continue;
             }
+            let own = addresses.iter().filter(|address| address.link == link.index);
+            self.0.push(Candidate {
+                netns: reference.clone(),
+                name,
+                addresses: own.map(|address| address.net.addr()).collect(),
+                host_end: match ends::host_end(host, netns, &netlink, &link)? {
+                    Some(HostEnd::OnHost(end)) => Some(end.index),
+                    _ => None,
+                },
+                leads_out: link.kind.is_none() || link.peer_netns.is_some(),
+            });
         }
         Ok(())
     }
 
-    /// The one interface with a pod's first address, or why there is none.
-    pub fn find(&self, addresses: &[IpAddr]) -> Result<(&NetnsRef, &IfName), String> {
-        let wanted = addresses.first().ok_or("it has no address")?;
-        let mut found: Vec<_> = (self.0.iter().filter(|(address, ..)| address == wanted))
-            .map(|(_, netns, interface)| (netns, interface))
-            .collect();
-        // A sidecar may copy the address to a link of its own.
-        found.sort_by_key(|(netns, interface)| (netns.cookie.0, interface.as_str() != "eth0"));
-        found.dedup_by_key(|(netns, _)| netns.cookie);
-        match found[..] {
-            [only] => Ok(only),
-            [] => Err(format!("no namespace in /run/netns or /run/docker/netns has {wanted}")),
-            _ => Err(format!("{} namespaces have {wanted}", found.len())),
+    /// The interface that has `address`, or why none is known to. `route` is the
+    /// host's link that leads straight to it.
+    pub fn find(&self, address: IpAddr, route: Option<IfIndex>) -> Result<&Candidate, String> {
+        if let Some(routed) = self.0.iter().find(|link| route.is_some() && link.host_end == route) {
+            return Ok(routed);
         }
+        let mut holders: Vec<_> =
+            self.0.iter().filter(|link| link.addresses.contains(&address)).collect();
+        // A sidecar may copy the address to a link of its own.
+        holders.sort_by_key(|link| (link.netns.cookie.0, !link.leads_out, !link.name.is_primary()));
+        holders.dedup_by_key(|link| link.netns.cookie);
+        let holder = match holders[..] {
+            [only] => only,
+            [] => {
+                return Err(format!(
+                    "no namespace in /run/netns or /run/docker/netns has {address}"
+                ));
+            }
+            _ => return Err(format!("{} namespaces have {address}", holders.len())),
+        };
+        // A limit on a link that leads nowhere would hold nothing.
+        let mut ways_out =
+            self.0.iter().filter(|link| link.netns == holder.netns && link.host_end.is_some());
+        match (ways_out.next(), ways_out.next()) {
+            (Some(only), None) if !holder.leads_out => Ok(only),
+            _ => Ok(holder),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ADDRESS: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(10, 0, 0, 7));
+
+    fn link(cookie: u64, name: &str, host_end: Option<u32>, has_address: bool) -> Candidate {
+        Candidate {
+            netns: NetnsRef { path: "/run/netns/a".into(), cookie: NetnsCookie(cookie) },
+            name: name.parse().unwrap(),
+            addresses: if has_address { vec![ADDRESS] } else { Vec::new() },
+            host_end: host_end.map(IfIndex),
+            leads_out: host_end.is_some(),
+        }
+    }
+
+    #[test]
+    fn the_hosts_route_outranks_an_address_that_another_pod_has_taken() {
+        let search = Search(vec![link(1, "eth0", Some(11), true), link(2, "eth0", Some(12), true)]);
+        assert_eq!(search.find(ADDRESS, Some(IfIndex(12))).unwrap().netns.cookie.0, 2);
+        assert_eq!(search.find(ADDRESS, None).unwrap_err(), "2 namespaces have 10.0.0.7");
+    }
+
+    #[test]
+    fn a_link_that_leads_nowhere_is_not_adopted_for_its_name_and_address() {
+        let search = Search(vec![link(1, "eth0", None, true), link(1, "real", Some(11), false)]);
+        assert_eq!(search.find(ADDRESS, None).unwrap().name.as_str(), "real");
     }
 }
