@@ -56,7 +56,7 @@ pub struct RunArgs {
     #[arg(long, env = "WEIR_PROGRAMS", value_name = "FILE")]
     pub programs: Option<PathBuf>,
     #[command(flatten)]
-    pub kube: crate::kube::KubeArgs,
+    pub kube: crate::k8s::KubeArgs,
 }
 
 /// Where the agent keeps its state.

@@ -6,8 +6,8 @@ mod cluster;
 mod config;
 mod install;
 mod janitor;
+mod k8s;
 mod kernel;
-mod kube;
 mod limits;
 mod reconcile;
 #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]

@@ -12,6 +12,7 @@ use crate::{
     config::ConfigFile,
     install::keeper,
     janitor,
+    k8s::Watch,
     kernel::{Kernel, Maps},
     reconcile::Reconciler,
     serve::{self, Service},
@@ -56,8 +57,8 @@ async fn serve_until_signal(args: RunArgs) -> Result<()> {
     )?);
     let (mut reconciler, inbox) = Reconciler::new(kernel, args.dirs.clone(), config, view.clone())?;
     let watch = connection.map(|connection| {
-        let saved = reconciler.expect_cluster(&connection.node_name);
-        connection.start(saved, args.dirs.run(), view.clone(), inbox.clone())
+        let saved = reconciler.expect_cluster(connection.node_name());
+        Watch::start(connection, saved, args.dirs.run(), view.clone(), inbox.clone())
     });
     let (alive, died) = tokio::sync::oneshot::channel::<()>();
     thread::Builder::new().name("reconcile".into()).spawn(move || {

@@ -11,7 +11,7 @@ use tokio::task::AbortHandle;
 use tracing::warn;
 use weir_api::protocol::{Refusal, RefusalKind};
 
-use crate::{kube::Watch, reconcile::Inbox, view::View};
+use crate::{k8s::Watch, reconcile::Inbox, view::View};
 
 /// The most clients of one door. Together they stay under the usual limit of
 /// 1,024 descriptors.

@@ -1,5 +1,6 @@
 //! The end-to-end tests: one module for each area, each with a list of cases.
 
+mod api_server;
 mod bond;
 mod clients;
 mod cluster;
@@ -16,6 +17,7 @@ mod weirctl;
 
 fn main() {
     let mut cases = Vec::new();
+    cases.extend(api_server::cases());
     cases.extend(bond::cases());
     cases.extend(clients::cases());
     cases.extend(cluster::cases());

@@ -16,6 +16,7 @@
 //! ```
 
 pub mod agent;
+pub mod api_server;
 pub mod bpf;
 pub mod cluster;
 pub mod cni;

@@ -3,17 +3,17 @@
 
 use std::{
     collections::BTreeSet,
-    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use k8s_openapi::{api::core::v1::Event, jiff::Timestamp};
 use kube::{
-    Api, Client,
+    Api,
     api::{ApiResource, DynamicObject, Patch, PatchParams, PostParams},
 };
 use serde_json::json;
+use sha2::{Digest, Sha256};
 use tokio::{
     sync::{broadcast::error::TryRecvError, watch::Receiver},
     time::sleep,
@@ -22,74 +22,73 @@ use tracing::warn;
 use weir_api::text::Printable;
 
 use super::{
-    ledger::{Due, Ledger},
-    watch::{Seen, describe},
+    backoff::full_jitter,
+    cache::WatchCache,
+    client::{ApiClient, describe},
+    event_limiter::{Due, EventLimiter},
 };
 use crate::view::View;
 
 const TICK: Duration = Duration::from_secs(1);
 /// The node's share of the API server. An uplink's switch concerns every pod.
 const EVENTS_PER_TICK: usize = 10;
-const RETRY: Duration = Duration::from_secs(10);
+const RETRY_WINDOW: Duration = Duration::from_secs(20);
 /// The API server's limit for an Event's note.
 const MAX_MESSAGE_BYTES: usize = 1024;
 const COMPONENT: &str = "weir-agent";
 
-pub async fn report(client: Client, node_name: String, view: Arc<View>, seen: Receiver<Seen>) {
-    let (mut ledger, mut notices) = (Ledger::default(), view.notices());
+pub async fn report(api: ApiClient, view: Arc<View>, cache: Receiver<WatchCache>) {
+    let (mut limiter, mut notices) = (EventLimiter::default(), view.notices());
     loop {
         sleep(TICK).await;
         let now = Instant::now();
         {
-            let seen = seen.borrow();
-            let pods = &seen.cluster.pods;
+            let cache = cache.borrow();
+            let pods = &cache.cluster.pods;
             loop {
                 match notices.try_recv() {
-                    Ok(notice) => pods.get(&notice.pod).into_iter().for_each(|pod| {
-                        ledger.happened(&pod.uid, notice.clone(), now);
-                    }),
+                    Ok(notice) => {
+                        if let Some(pod) = pods.get(&notice.pod) {
+                            limiter.record(&pod.uid, notice, now);
+                        }
+                    }
                     Err(TryRecvError::Lagged(_)) => {}
                     Err(TryRecvError::Empty | TryRecvError::Closed) => break,
                 }
             }
-            let standing = view.complaints().into_iter().filter_map(|(uid, notice)| {
+            let active = view.complaints().into_iter().filter_map(|(uid, notice)| {
                 let pod = pods.get(&notice.pod).filter(|pod| pod.is(uid.as_deref()))?;
                 (!pod.is_terminating).then(|| (pod.uid.clone(), notice))
             });
-            ledger.stand(&standing.collect(), now);
+            limiter.set_active(&active.collect(), now);
             let uids: BTreeSet<_> = pods.values().map(|pod| pod.uid.as_str()).collect();
-            ledger.retain_pods(|uid| uids.contains(uid));
-            if !seen.is_connected() {
+            limiter.retain_pods(|uid| uids.contains(uid));
+            if !cache.is_connected() {
                 continue;
             }
         }
-        send_due(&client, &node_name, &mut ledger, now).await;
+        send_due(&api, &mut limiter, now).await;
     }
 }
 
-async fn send_due(client: &Client, node_name: &str, ledger: &mut Ledger, now: Instant) {
+async fn send_due(api: &ApiClient, limiter: &mut EventLimiter, now: Instant) {
     for _ in 0..EVENTS_PER_TICK {
-        let Some(due) = ledger.next(now) else { return };
-        if let Err(error) = send(client, node_name, &due).await {
+        let Some(due) = limiter.next(now) else { return };
+        if let Err(error) = send(api, &due).await {
             warn!(pod = %due.notice.pod, "cannot send an Event: {}", Printable(&describe(&error)));
             // One that is refused would be refused again, and hold up the rest.
             if !matches!(&error, kube::Error::Api(status) if status.code < 429) {
-                return sleep(RETRY).await;
+                return sleep(full_jitter(RETRY_WINDOW)).await;
             }
         }
-        ledger.sent(&due, now);
+        limiter.sent(&due, now);
     }
 }
 
-/// The name follows from the content, so a repeat finds the earlier Event and
-/// updates it, even after a restart.
-async fn send(client: &Client, node_name: &str, due: &Due) -> kube::Result<()> {
+async fn send(api: &ApiClient, due: &Due) -> kube::Result<()> {
     let Due { uid, notice, count } = due;
     let (pod, reason) = (&notice.pod, notice.reason.as_str());
-    let digest =
-        BuildHasherDefault::<DefaultHasher>::new().hash_one((uid, reason, &notice.message));
-    let stem = pod.name[..pod.name.floor_char_boundary(200)].trim_end_matches(['.', '-']);
-    let name = format!("{stem}.{digest:016x}");
+    let name = event_name(&pod.name, uid, reason, &notice.message);
     let now = Timestamp::now().strftime("%Y-%m-%dT%H:%M:%SZ").to_string();
 
     let resource = ApiResource::erase::<Event>(&());
@@ -101,14 +100,15 @@ async fn send(client: &Client, node_name: &str, due: &Due) -> kube::Result<()> {
         "type": "Warning",
         "reason": reason,
         "message": notice.message[..notice.message.floor_char_boundary(MAX_MESSAGE_BYTES)],
-        "source": {"component": COMPONENT, "host": node_name},
+        "source": {"component": COMPONENT, "host": api.node_name},
         "reportingComponent": COMPONENT,
-        "reportingInstance": node_name,
+        "reportingInstance": api.node_name,
         "firstTimestamp": now,
         "lastTimestamp": now,
         "count": count,
     }));
-    let events = Api::<DynamicObject>::namespaced_with(client.clone(), &pod.namespace, &resource);
+    let events =
+        Api::<DynamicObject>::namespaced_with(api.client.clone(), &pod.namespace, &resource);
     match events.create(&PostParams::default(), &event).await {
         Err(kube::Error::Api(status)) if status.is_already_exists() => {
             // A restarted agent counts from 1 again, which must not lower the count.
@@ -119,5 +119,24 @@ async fn send(client: &Client, node_name: &str, due: &Due) -> kube::Result<()> {
             events.patch(&name, &PatchParams::default(), &patch).await.map(drop)
         }
         other => other.map(drop),
+    }
+}
+
+/// The name follows from the content, so a repeat finds the earlier Event and
+/// updates it, even after a restart or an upgrade.
+fn event_name(pod: &str, uid: &str, reason: &str, message: &str) -> String {
+    let digest = Sha256::digest([uid, reason, message].join("\0"));
+    let stem = pod[..pod.floor_char_boundary(200)].trim_end_matches(['.', '-']);
+    format!("{stem}.{digest:.16x}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The digest is that of `printf 'uid\0Reason\0text' | sha256sum`.
+    #[test]
+    fn a_name_is_the_same_in_every_build() {
+        assert_eq!(event_name("web", "uid", "Reason", "text"), "web.e2f4b30dcbd71cf9");
     }
 }

@@ -1,14 +1,9 @@
 //! The few fields that Weir reads of a Pod, a Namespace or a Node. The rest of
 //! an object is skipped while it is parsed, and never takes memory.
 
-use std::borrow::Cow;
+use std::net::IpAddr;
 
-use kube::{
-    Resource,
-    api::{ApiResource, ObjectMeta},
-    core::DynamicResourceScope,
-};
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
 use weir_api::{
     annotations::{self, Annotations},
@@ -21,11 +16,36 @@ use crate::cluster::PodFacts;
 /// On the mirror of a static pod: the UID under which the kubelet runs it.
 const MIRROR: &str = "kubernetes.io/config.mirror";
 
+/// Displays as messages name what is watched.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display)]
+pub enum Kind {
+    #[strum(to_string = "the Node")]
+    Node,
+    #[strum(to_string = "namespaces")]
+    Namespace,
+    #[strum(to_string = "pods")]
+    Pod,
+}
+
+impl Kind {
+    pub const ALL: [Self; 3] = [Self::Node, Self::Namespace, Self::Pod];
+
+    pub const fn path(self) -> &'static str {
+        match self {
+            Self::Node => "/api/v1/nodes",
+            Self::Namespace => "/api/v1/namespaces",
+            Self::Pod => "/api/v1/pods",
+        }
+    }
+}
+
+/// An object's namespace, which may be empty, and its name.
+pub type Key = (String, String);
+
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default)]
 pub struct Object {
-    #[serde(deserialize_with = "slim_metadata")]
-    pub metadata: ObjectMeta,
+    pub metadata: Metadata,
     pub spec: Spec,
     status: Status,
 }
@@ -71,57 +91,68 @@ struct PodIp {
 }
 
 impl Object {
-    pub fn name(&self) -> String {
-        self.metadata.name.clone().unwrap_or_default()
+    pub fn key(&self) -> Key {
+        (self.metadata.namespace.clone(), self.metadata.name.clone())
     }
 
     pub fn pod_name(&self) -> PodName {
-        PodName {
-            namespace: self.metadata.namespace.clone().unwrap_or_default(),
-            name: self.name(),
-        }
-    }
-
-    pub fn into_annotations(self) -> Annotations {
-        self.metadata.annotations.unwrap_or_default()
+        let (namespace, name) = self.key();
+        PodName { namespace, name }
     }
 
     pub fn into_pod(self) -> PodFacts {
-        let addresses = self.status.pod_ips.iter().filter_map(|address| address.ip.parse().ok());
+        let mut addresses = Vec::new();
+        if !self.status.is_address_stale() {
+            addresses.extend(
+                self.status.pod_ips.iter().filter_map(|pod_ip| pod_ip.ip.parse::<IpAddr>().ok()),
+            );
+        }
         PodFacts {
-            addresses: addresses.filter(|_| !self.status.is_address_stale()).collect(),
+            addresses,
             host_network: self.spec.host_network,
-            is_terminating: self.metadata.deletion_timestamp.is_some(),
-            uid: self.metadata.uid.unwrap_or_default(),
-            annotations: self.metadata.annotations.unwrap_or_default(),
+            is_terminating: self.metadata.is_terminating,
+            uid: self.metadata.uid,
+            annotations: self.metadata.annotations,
         }
     }
 }
 
-fn slim_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(rename_all = "camelCase")]
-    struct Slim {
-        name: Option<String>,
-        namespace: Option<String>,
-        uid: Option<String>,
-        resource_version: Option<String>,
-        deletion_timestamp: Option<k8s_openapi::apimachinery::pkg::apis::meta::v1::Time>,
-        annotations: Option<Annotations>,
-    }
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(from = "RawMetadata")]
+pub struct Metadata {
+    pub name: String,
+    namespace: String,
+    /// For the mirror of a static pod, the static pod's.
+    pub uid: String,
+    pub resource_version: String,
+    is_terminating: bool,
+    /// Only those that Weir reads.
+    pub annotations: Annotations,
+}
 
-    let Slim { name, namespace, uid, resource_version, deletion_timestamp, annotations } =
-        Slim::deserialize(deserializer)?;
-    let mut annotations = annotations.unwrap_or_default();
-    Ok(ObjectMeta {
-        uid: annotations.remove(MIRROR).or(uid),
-        annotations: Some(ours(annotations, namespace.is_some())),
-        name,
-        namespace,
-        resource_version,
-        deletion_timestamp,
-        ..ObjectMeta::default()
-    })
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct RawMetadata {
+    name: String,
+    namespace: String,
+    uid: String,
+    resource_version: String,
+    deletion_timestamp: Option<IgnoredAny>,
+    annotations: Option<Annotations>,
+}
+
+impl From<RawMetadata> for Metadata {
+    fn from(raw: RawMetadata) -> Self {
+        let mut annotations = raw.annotations.unwrap_or_default();
+        Self {
+            uid: annotations.remove(MIRROR).unwrap_or(raw.uid),
+            annotations: ours(annotations, !raw.namespace.is_empty()),
+            name: raw.name,
+            namespace: raw.namespace,
+            resource_version: raw.resource_version,
+            is_terminating: raw.deletion_timestamp.is_some(),
+        }
+    }
 }
 
 /// Keeps the keys that Weir reads. A tenant may put 256 KiB on each pod, so a
@@ -147,35 +178,6 @@ fn ours(all: Annotations, is_pod: bool) -> Annotations {
         Some((key, value))
     });
     kept.collect()
-}
-
-impl Resource for Object {
-    type DynamicType = ApiResource;
-    type Scope = DynamicResourceScope;
-
-    fn kind(resource: &ApiResource) -> Cow<'_, str> {
-        resource.kind.as_str().into()
-    }
-
-    fn group(resource: &ApiResource) -> Cow<'_, str> {
-        resource.group.as_str().into()
-    }
-
-    fn version(resource: &ApiResource) -> Cow<'_, str> {
-        resource.version.as_str().into()
-    }
-
-    fn plural(resource: &ApiResource) -> Cow<'_, str> {
-        resource.plural.as_str().into()
-    }
-
-    fn meta(&self) -> &ObjectMeta {
-        &self.metadata
-    }
-
-    fn meta_mut(&mut self) -> &mut ObjectMeta {
-        &mut self.metadata
-    }
 }
 
 #[cfg(test)]

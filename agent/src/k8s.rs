@@ -1,0 +1,91 @@
+//! The agent's dealings with Kubernetes. Only an ADD waits for them, and not for
+//! long: with the API server away, the last [`Cluster`] stands.
+
+mod backoff;
+mod cache;
+mod client;
+mod event_limiter;
+mod events;
+mod lookup;
+mod object;
+mod taint;
+mod watch;
+
+use std::sync::Arc;
+
+use futures_util::{FutureExt, future::BoxFuture};
+use weir_api::{annotations::Annotations, names::PodName, paths::RunDir, protocol::Request};
+
+pub use self::client::{Connection, KubeArgs};
+use self::{cache::SharedCache, lookup::Lookup, object::Kind, watch::Reflector};
+use crate::{cluster::Cluster, reconcile::Inbox, view::View};
+
+/// The running watch.
+#[derive(Clone)]
+pub struct Watch {
+    cache: Arc<SharedCache>,
+    lookup: Arc<Lookup>,
+    run_dir: RunDir,
+}
+
+impl Watch {
+    /// Spawns every task of this module. `saved` answers questions about pods
+    /// until the API server does.
+    pub fn start(
+        connection: Connection,
+        saved: Cluster,
+        run_dir: RunDir,
+        view: Arc<View>,
+        inbox: Inbox,
+    ) -> Self {
+        let Connection { api, startup_taint } = connection;
+        let cache = Arc::new(SharedCache::new(saved, api.node_name.clone(), view.clone(), inbox));
+
+        // None of these ever returns.
+        let mut tasks: Vec<BoxFuture<'static, ()>> = Vec::new();
+        for kind in Kind::ALL {
+            tasks.push(Reflector::new(api.clone(), kind, cache.clone()).run().boxed());
+        }
+        tasks.push(events::report(api.clone(), view.clone(), cache.subscribe()).boxed());
+        if let Some(key) = startup_taint {
+            let removal = taint::remove_when_ready(api.clone(), key, view, cache.subscribe());
+            tasks.push(removal.then(|()| std::future::pending()).boxed());
+        }
+        for task in tasks {
+            tokio::spawn(task);
+        }
+
+        Self { lookup: Arc::new(Lookup::new(api, cache.clone())), cache, run_dir }
+    }
+
+    /// Holds up a request of an ADD until the reconciler has been told of the pod
+    /// and its namespace, so that their limits hold from the first packet.
+    pub async fn catch_up(&self, request: &Request) {
+        if let Some((pod, uid)) = self.pod_of(request).await {
+            self.lookup.catch_up(&pod, uid.as_deref()).await;
+        }
+    }
+
+    /// The pod's annotations, if the API server has shown it.
+    pub fn annotations(&self, pod: &PodName, uid: Option<&str>) -> Option<Annotations> {
+        Some(self.cache.borrow().pod(pod, uid)?.annotations.clone())
+    }
+
+    async fn pod_of(&self, request: &Request) -> Option<(PodName, Option<String>)> {
+        match request {
+            Request::Interfaces { pod, pod_uid, .. } => Some((pod.clone()?, pod_uid.clone())),
+            Request::Apply { id } => {
+                let (run_dir, id) = (self.run_dir.clone(), *id);
+                let loaded = tokio::task::spawn_blocking(move || run_dir.load_record(id)).await;
+                // The reconciler reports a record that cannot be read.
+                let Ok(Ok(Some(record))) = loaded else { return None };
+                if record.parent.is_some() {
+                    // The primary interface has had the wait.
+                    return None;
+                }
+                Some((record.pod?, record.pod_uid))
+            }
+            _ => None,
+        }
+    }
+}
