@@ -9,7 +9,8 @@ use weir_api::{
 
 use crate::error::{Code, Result};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::EnumString)]
+#[strum(serialize_all = "UPPERCASE", parse_err_ty = String, parse_err_fn = not_a_verb)]
 pub enum Verb {
     Add,
     Del,
@@ -19,20 +20,8 @@ pub enum Verb {
     Version,
 }
 
-impl FromStr for Verb {
-    type Err = String;
-
-    fn from_str(text: &str) -> std::result::Result<Self, String> {
-        match text {
-            "ADD" => Ok(Self::Add),
-            "DEL" => Ok(Self::Del),
-            "CHECK" => Ok(Self::Check),
-            "GC" => Ok(Self::Gc),
-            "STATUS" => Ok(Self::Status),
-            "VERSION" => Ok(Self::Version),
-            _ => Err(format!("{} is not ADD, DEL, CHECK, GC, STATUS or VERSION", Quoted(text))),
-        }
-    }
+fn not_a_verb(text: &str) -> String {
+    format!("{} is not ADD, DEL, CHECK, GC, STATUS or VERSION", Quoted(text))
 }
 
 /// The attachment that a call is about.

@@ -16,14 +16,14 @@ use weir_api::{
 };
 
 use crate::{
-    config::IpamConfig,
+    config::{self, IpamConfig},
     env::{Environment, Key},
     error::{Code, Result},
     result::Allocation,
 };
 
 /// How long DEL waits for an IPAM plugin that has outlived its ADD.
-const ORPHAN_PATIENCE: Duration = Duration::from_secs(10);
+const ORPHAN_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Finds the plugin in `CNI_PATH`. It will get `input` untouched.
 pub fn find(environment: &Environment, config: &IpamConfig, input: &str) -> Result<IpamPlugin> {
@@ -67,7 +67,7 @@ pub fn allocate(run_dir: &RunDir, lease: &Lease, netns: &Path) -> Result<Allocat
     let _lock =
         lock().map_err(|error| Code::IO.because(format_args!("cannot lock {path:?}: {error}")))?;
     let output = weir_net::ipam::call(lease, "ADD", Some(netns))?;
-    let problem = match Allocation::parse(&String::from_utf8_lossy(&output)) {
+    let problem = match Allocation::parse(&config::decode("the IPAM result", &output)) {
         Ok(allocation) if allocation.addressing.ips.is_empty() => "no address".to_owned(),
         Ok(allocation) => return Ok(allocation),
         Err(error) => format!("a bad result: {error}"),
@@ -82,7 +82,7 @@ pub fn wait_for_orphan(run_dir: &RunDir, id: AttachmentId) {
     let Ok(record) = File::open(run_dir.record(id)) else { return };
     let started = Instant::now();
     while matches!(record.try_lock(), Err(std::fs::TryLockError::WouldBlock))
-        && started.elapsed() < ORPHAN_PATIENCE
+        && started.elapsed() < ORPHAN_TIMEOUT
     {
         thread::sleep(Duration::from_millis(10));
     }

@@ -1,53 +1,53 @@
 //! Versions of the CNI specification.
 
-use std::str::FromStr;
-
+use strum::{EnumString, IntoStaticStr, VariantNames};
 use weir_api::text::Quoted;
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    EnumString,
+    IntoStaticStr,
+    VariantNames,
+)]
+#[strum(parse_err_ty = String, parse_err_fn = unsupported)]
 pub enum Version {
     /// What a config without `cniVersion` means.
     #[default]
+    #[strum(to_string = "0.1.0", serialize = "")]
     V0_1_0,
+    #[strum(to_string = "0.2.0")]
     V0_2_0,
+    #[strum(to_string = "0.3.0")]
     V0_3_0,
+    #[strum(to_string = "0.3.1")]
     V0_3_1,
+    #[strum(to_string = "0.4.0")]
     V0_4_0,
+    #[strum(to_string = "1.0.0")]
     V1_0_0,
+    #[strum(to_string = "1.1.0")]
     V1_1_0,
 }
-
-const ALL: [(Version, &str); 7] = [
-    (Version::V0_1_0, "0.1.0"),
-    (Version::V0_2_0, "0.2.0"),
-    (Version::V0_3_0, "0.3.0"),
-    (Version::V0_3_1, "0.3.1"),
-    (Version::V0_4_0, "0.4.0"),
-    (Version::V1_0_0, "1.0.0"),
-    (Version::V1_1_0, "1.1.0"),
-];
 
 impl Version {
     pub const LATEST: Self = Self::V1_1_0;
 
-    pub fn names() -> [&'static str; 7] {
-        ALL.map(|(_, name)| name)
+    pub fn names() -> &'static [&'static str] {
+        Self::VARIANTS
     }
 
-    pub const fn as_str(self) -> &'static str {
-        ALL[self as usize].1
+    pub fn as_str(self) -> &'static str {
+        self.into()
     }
 }
 
-impl FromStr for Version {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        if text.is_empty() {
-            return Ok(Self::default());
-        }
-        ALL.iter().find(|(_, name)| *name == text).map(|(version, _)| *version).ok_or_else(|| {
-            format!("{} is not supported; use one of {}", Quoted(text), Self::names().join(", "))
-        })
-    }
+fn unsupported(text: &str) -> String {
+    format!("{} is not supported; use one of {}", Quoted(text), Version::names().join(", "))
 }

@@ -66,6 +66,14 @@ fn a_selections_bandwidth_belongs_to_its_interface() {
 }
 
 #[test]
+fn a_latin_1_byte_in_an_ignored_key_changes_nothing() {
+    let commented = [b"{\"comment\": \"caf\xe9\",", &STATIC.as_bytes()[1..]].concat();
+    assert_eq!(parse(commented).unwrap(), parse(STATIC).unwrap());
+    let error = parse(b"{\"type\": \"weir\", \"name\": \"caf\xe9\"}").unwrap_err();
+    assert!(error.message.starts_with("name: "), "{error}");
+}
+
+#[test]
 fn bond_keys_are_read() {
     let Wiring::Bonded(bond, interface) = parse(BOND).unwrap().wiring else { panic!("no bond") };
     assert_eq!(Vec::from_iter(bond.links.iter().map(|link| link.as_str())), ["net1", "net2"]);

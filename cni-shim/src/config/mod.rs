@@ -12,12 +12,12 @@ use weir_api::{
     json::{self, Object, Value},
     names::{Mac, NetworkName, UplinkName},
     paths::{DEFAULT_RUN_DIR, RunDir},
-    text::{Quoted, without_bom},
+    text::{self, Quoted},
 };
 
 use self::{bond::BondConfig, limits::Limits};
 use crate::{
-    error::{Code, Result},
+    error::{Code, Result, warn},
     version::Version,
 };
 
@@ -33,7 +33,16 @@ pub fn read(input: impl Read) -> Result<String> {
     if bytes.len() > MAX_BYTES {
         return Err(Code::DECODE.because(format_args!("the config is over {MAX_BYTES} bytes")));
     }
-    Ok(without_bom(&String::from_utf8_lossy(&bytes)).to_owned())
+    Ok(decode("the config", &bytes))
+}
+
+/// JSON from the runtime or from another plugin, which a warning calls `subject`.
+pub fn decode(subject: &str, bytes: &[u8]) -> String {
+    let (text, replaced) = text::decode_json(bytes);
+    if let Some(problem) = replaced {
+        warn(format_args!("{subject}: {problem}, which is read as U+FFFD"));
+    }
+    text.into_owned()
 }
 
 /// The plugin that Weir stands in for, by the config's `type`.

@@ -1,4 +1,8 @@
-//! Lets a derived struct take its keys in any letter case.
+//! Keys in any letter case: the rule, and its use in derived structs.
+//!
+//! Every JSON document is read through [`crate::json::Object`]. The node config is
+//! YAML, in which only the field's type says whether `no` or `007` is text, so it
+//! stays with serde and has its keys respelt on the way.
 
 use std::fmt;
 
@@ -7,6 +11,17 @@ use serde::{
     de::{DeserializeSeed, IntoDeserializer, MapAccess, Visitor},
     forward_to_deserialize_any,
 };
+
+/// Whether two spellings are the same key.
+pub fn matches(key: &str, other: &str) -> bool {
+    key.eq_ignore_ascii_case(other)
+}
+
+/// A key's value, as CNI runtimes and plugins find it: the last duplicate wins.
+pub fn find<K: AsRef<str>, V>(members: impl IntoIterator<Item = (K, V)>, key: &str) -> Option<V> {
+    let found = members.into_iter().filter(|(name, _)| matches(name.as_ref(), key)).last();
+    found.map(|(_, value)| value)
+}
 
 /// A struct whose own keys match in any case. Its fields are read as usual.
 #[derive(Debug)]
@@ -76,7 +91,7 @@ impl<'de, A: MapAccess<'de>> MapAccess<'de> for Respelt<A> {
         seed: K,
     ) -> Result<Option<K::Value>, A::Error> {
         let Some(key) = self.inner.next_key::<String>()? else { return Ok(None) };
-        let field = self.fields.iter().find(|field| field.eq_ignore_ascii_case(&key));
+        let field = self.fields.iter().find(|field| matches(field, &key));
         seed.deserialize(field.copied().unwrap_or(&key).into_deserializer()).map(Some)
     }
 

@@ -6,12 +6,18 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::names::{IfName, Mac, UplinkName};
+use crate::{
+    bond_keys::link_name,
+    json::{self, Object, Value},
+    names::{IfName, Mac, UplinkName},
+};
 
 /// The most links in one bond or uplink.
 pub const MAX_MEMBERS: usize = 8;
 /// The most probe targets of each family, as in the kernel's bond.
 pub const MAX_PROBE_TARGETS: usize = 16;
+/// The longest delay or probe interval: an hour.
+const MAX_MILLISECONDS: u32 = 3_600_000;
 
 /// How a bond picks its active link. The keys have the kernel bond's meanings.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,6 +51,65 @@ impl Default for BondOptions {
             ns_ip6_target: Vec::new(),
             arp_missed_max: 2,
             xdp: XdpMode::default(),
+        }
+    }
+}
+
+impl BondOptions {
+    pub const KEYS: &[&str] = &[
+        "primary",
+        "primaryReselect",
+        "updelay",
+        "downdelay",
+        "numGratArp",
+        "arpInterval",
+        "arpIpTarget",
+        "nsIp6Target",
+        "arpMissedMax",
+        "xdp",
+    ];
+
+    pub fn read(object: &Object<'_>) -> json::Result<Self> {
+        let default = Self::default();
+        let milliseconds = |key| object.read(key, |value| value.number(0..=MAX_MILLISECONDS));
+        let count = |key, least| object.read(key, |value| value.number(least..=u8::MAX));
+        let options = Self {
+            primary: object.read("primary", link_name)?.filter(|name| !name.is_empty()),
+            primary_reselect: object.read("primaryReselect", reselect)?.unwrap_or_default(),
+            updelay: milliseconds("updelay")?.unwrap_or_default(),
+            downdelay: milliseconds("downdelay")?.unwrap_or_default(),
+            num_grat_arp: count("numGratArp", 0)?.unwrap_or(default.num_grat_arp),
+            arp_interval: milliseconds("arpInterval")?.unwrap_or_default(),
+            arp_ip_target: object.list("arpIpTarget", MAX_PROBE_TARGETS, |value| {
+                value.parse_as("an IPv4 address")
+            })?,
+            ns_ip6_target: object.list("nsIp6Target", MAX_PROBE_TARGETS, |value| {
+                value.parse_as("an IPv6 address")
+            })?,
+            arp_missed_max: count("arpMissedMax", 1)?.unwrap_or(default.arp_missed_max),
+            xdp: object.read("xdp", xdp)?.unwrap_or_default(),
+        };
+        let no_target = options.arp_ip_target.is_empty() && options.ns_ip6_target.is_empty();
+        if options.arp_interval != 0 && no_target {
+            let problem = format!("{} needs an arpIpTarget or nsIp6Target", options.arp_interval);
+            return Err(object.required("arpInterval")?.error(problem));
+        }
+        Ok(options)
+    }
+}
+
+fn reselect(value: &Value<'_>) -> json::Result<PrimaryReselect> {
+    use PrimaryReselect::{Always, Better, Failure};
+    let names = [("always", Always), ("better", Better), ("failure", Failure)];
+    value.choice(&[names, [("0", Always), ("1", Better), ("2", Failure)]].concat())
+}
+
+fn xdp(value: &Value<'_>) -> json::Result<XdpMode> {
+    match value.flag() {
+        // YAML reads a bare `on` or `off` as a boolean.
+        Ok(on) => Ok(if on { XdpMode::On } else { XdpMode::Off }),
+        Err(_) => {
+            value.choice(&[("auto", XdpMode::Auto), ("on", XdpMode::On), ("off", XdpMode::Off)])
         }
     }
 }
@@ -88,6 +153,11 @@ pub struct VlanId(u16);
 impl VlanId {
     pub const fn get(self) -> u16 {
         self.0
+    }
+
+    /// Zero means untagged.
+    pub fn read(value: &Value<'_>) -> json::Result<Option<Self>> {
+        value.number(0..=4094u64).map(|id| Self::try_from(id).ok())
     }
 }
 

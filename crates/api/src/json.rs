@@ -4,10 +4,13 @@
 
 use std::{fmt, ops::RangeInclusive, str::FromStr};
 
-use serde::{Deserializer, de};
+use serde::{Deserialize, Deserializer, de};
 use serde_json::value::RawValue;
 
-use crate::text::{Printable, Quoted};
+use crate::{
+    any_case,
+    text::{Printable, Quoted},
+};
 
 /// What is wrong with a config, starting with the path to the key.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -80,8 +83,13 @@ impl<'a> Object<'a> {
         if too_deep(text) {
             return Err(Error(format!("nested more than {MAX_DEPTH} deep")));
         }
-        let entries = entries(text).map_err(|error| Error(error.to_string()))?;
-        Ok(Self { path: String::new(), entries })
+        Self::parse_any_depth(text).map_err(|error| Error(error.to_string()))
+    }
+
+    /// For a document of someone else's, on which Weir can set no limit. Parsing
+    /// does not recurse; a caller that does has to bound that itself.
+    pub fn parse_any_depth(text: &'a str) -> serde_json::Result<Self> {
+        Ok(Self { path: String::new(), entries: entries(text)? })
     }
 
     fn path_to(&self, key: &str) -> String {
@@ -96,8 +104,17 @@ impl<'a> Object<'a> {
     }
 
     pub fn get(&self, key: &str) -> Option<Value<'a>> {
-        let (_, raw) = self.entries.iter().rfind(|(name, _)| name.eq_ignore_ascii_case(key))?;
-        self.value(key, raw)
+        self.value(key, self.get_raw(key)?)
+    }
+
+    /// The value's text, even if that is `null`.
+    pub fn get_raw(&self, key: &str) -> Option<&'a RawValue> {
+        any_case::find(self.iter_raw(), key)
+    }
+
+    /// `None` also when the value is of another type.
+    pub fn get_as<T: Deserialize<'a>>(&self, key: &str) -> Option<T> {
+        serde_json::from_str(self.get_raw(key)?.get()).ok()
     }
 
     /// Reads a key that may be absent.
@@ -132,7 +149,7 @@ impl<'a> Object<'a> {
     /// Refuses any key that is in none of the lists.
     pub fn only(&self, known: &[&[&str]]) -> Result<()> {
         let known = known.concat();
-        let is_known = |key: &str| known.iter().any(|name| name.eq_ignore_ascii_case(key));
+        let is_known = |key: &str| known.iter().any(|name| any_case::matches(name, key));
         match self.entries.iter().find(|(key, _)| !is_known(key)) {
             None => Ok(()),
             Some((key, _)) => Err(Error(format!(
@@ -147,6 +164,11 @@ impl<'a> Object<'a> {
     /// Each key as it is spelled, duplicates included.
     pub fn iter(&self) -> impl Iterator<Item = (&str, Value<'a>)> {
         self.entries.iter().filter_map(|(key, raw)| Some((key.as_str(), self.value(key, raw)?)))
+    }
+
+    /// The same with each value's text, `null` included.
+    pub fn iter_raw(&self) -> impl Iterator<Item = (&str, &'a RawValue)> {
+        self.entries.iter().map(|(key, raw)| (key.as_str(), *raw))
     }
 }
 

@@ -5,7 +5,10 @@ use std::{fmt, str::FromStr};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::text::{Printable, Quoted};
+use crate::{
+    record::NetnsCookie,
+    text::{Printable, Quoted},
+};
 
 /// A name that breaks its rule. The caller adds the key.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -113,6 +116,14 @@ checked_name!(
     is_interface_name,
     "an interface name: 1 to 15 bytes, without '/', ':', '%', white space or control characters"
 );
+
+impl ContainerId {
+    /// Stands in for the ID of a pod that the agent found running. A DEL or an
+    /// ADD knows the namespace too, and so can find the record.
+    pub fn adopted(netns: NetnsCookie) -> Self {
+        format!("adopted-{}", netns.0).parse().expect("letters, a dash and digits make a name")
+    }
+}
 
 impl IfName {
     /// Every CRI runtime calls the pod's first interface `eth0`.

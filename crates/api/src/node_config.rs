@@ -1,6 +1,6 @@
 //! The node config. Every key is optional, and unknown keys are an error.
 
-use std::{collections::BTreeMap, fmt, str::FromStr};
+use std::collections::BTreeMap;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -139,8 +139,21 @@ pub struct NodeLimits {
     pub unshaped_subnets: Vec<IpNet>,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    Default,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumString,
+)]
 #[serde(rename_all = "lowercase", try_from = "String")]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[strum(parse_err_ty = String, parse_err_fn = not_a_mode)]
 pub enum Mode {
     #[default]
     Enforce,
@@ -148,16 +161,8 @@ pub enum Mode {
     Observe,
 }
 
-impl FromStr for Mode {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        match text.to_ascii_lowercase().as_str() {
-            "enforce" => Ok(Self::Enforce),
-            "observe" => Ok(Self::Observe),
-            _ => Err(format!("{} is not a mode; use enforce or observe", Quoted(text))),
-        }
-    }
+fn not_a_mode(text: &str) -> String {
+    format!("{} is not a mode; use enforce or observe", Quoted(text))
 }
 
 impl TryFrom<String> for Mode {
@@ -165,14 +170,5 @@ impl TryFrom<String> for Mode {
 
     fn try_from(text: String) -> Result<Self, String> {
         text.parse()
-    }
-}
-
-impl fmt::Display for Mode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Enforce => "enforce",
-            Self::Observe => "observe",
-        })
     }
 }

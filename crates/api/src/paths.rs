@@ -2,7 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::names::AttachmentId;
+use crate::{
+    names::AttachmentId,
+    record::Record,
+    store::{self, StoreError},
+};
 
 pub const DEFAULT_RUN_DIR: &str = "/run/weir";
 pub const DEFAULT_STATE_DIR: &str = "/var/lib/weir";
@@ -39,6 +43,23 @@ impl RunDir {
 
     pub fn record(&self, id: AttachmentId) -> PathBuf {
         self.records().join(format!("{id}.json"))
+    }
+
+    /// The attachments that have a record, readable or not.
+    pub fn record_ids(&self) -> Result<Vec<AttachmentId>, StoreError> {
+        store::ids_in(&self.records())
+    }
+
+    pub fn load_record(&self, id: AttachmentId) -> Result<Option<Record>, StoreError> {
+        store::load(&self.record(id))
+    }
+
+    pub fn save_record(&self, record: &Record) -> Result<(), StoreError> {
+        store::save(&self.record(record.id()), record)
+    }
+
+    pub fn remove_record(&self, id: AttachmentId) -> Result<(), StoreError> {
+        store::remove(&self.record(id))
     }
 }
 

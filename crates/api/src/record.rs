@@ -76,14 +76,6 @@ pub struct NetnsRef {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct NetnsCookie(pub u64);
 
-impl ContainerId {
-    /// Stands in for the ID of a pod that the agent found running. A DEL or an
-    /// ADD knows the namespace too, and so can find the record.
-    pub fn adopted(netns: NetnsCookie) -> Self {
-        format!("adopted-{}", netns.0).parse().expect("letters, a dash and digits make a name")
-    }
-}
-
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Phase {

@@ -2,14 +2,17 @@
 
 use std::{
     fs,
-    io::{self, Read, Write},
-    os::unix::fs::{DirBuilderExt, OpenOptionsExt},
+    io::{self, Read},
+    os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
 };
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::{names::AttachmentId, paths::RunDir, record::Record};
+use crate::{
+    file::{TempFile, remove_if_exists},
+    names::AttachmentId,
+};
 
 /// The largest file that is read or written.
 pub const MAX_FILE_BYTES: u64 = 4 << 20;
@@ -78,41 +81,51 @@ pub fn load<T: Versioned>(path: &Path) -> Result<Option<T>, StoreError> {
     Ok(Some(envelope.value))
 }
 
-/// Writes for root's eyes only, making the folder if need be.
+/// Writes for root's eyes only, making the folder if need be. A power cut may
+/// undo it, or leave the file empty.
 pub fn save<T: Versioned>(path: &Path, value: &T) -> Result<(), StoreError> {
-    let draft = draft_of(path);
-    let write = || {
-        let bytes = serde_json::to_vec(&Envelope { version: T::VERSION, value })?;
-        if bytes.len() as u64 > MAX_FILE_BYTES {
-            return Err(too_large());
-        }
-        path.parent().map_or(Ok(()), create_private_dir)?;
-        let mut options = fs::OpenOptions::new();
-        options.write(true).create(true).truncate(true).mode(0o600);
-        options.open(&draft)?.write_all(&bytes)?;
-        fs::rename(&draft, path)
-    };
-    write().map_err(|error| {
-        // The write's own error is the one to report.
-        let _ = fs::remove_file(&draft);
-        failed("write", path)(error)
-    })
+    write(path, value, |_| Ok(())).map_err(failed("write", path))
 }
 
-/// Removes the file and any draft that a killed writer left. A missing file is
-/// no error.
-pub fn remove(path: &Path) -> Result<(), StoreError> {
-    for file in [&draft_of(path), path] {
-        match fs::remove_file(file) {
-            Err(error) if file.exists() => return Err(failed("remove", file)(error)),
-            _ => {}
+/// As [`save`], and on the disk when it returns: for files that outlast a reboot.
+pub fn save_synced<T: Versioned>(path: &Path, value: &T) -> Result<(), StoreError> {
+    let write_and_sync = || {
+        write(path, value, fs::File::sync_all)?;
+        match std::path::absolute(path)?.parent() {
+            Some(dir) => fs::File::open(dir)?.sync_all(),
+            None => Ok(()),
         }
+    };
+    write_and_sync().map_err(failed("write", path))
+}
+
+fn write<T: Versioned>(
+    path: &Path,
+    value: &T,
+    finish: fn(&fs::File) -> io::Result<()>,
+) -> io::Result<()> {
+    let bytes = serde_json::to_vec(&Envelope { version: T::VERSION, value })?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err(too_large());
+    }
+    if let Some(dir) = path.parent() {
+        create_private_dir(dir)?;
+    }
+    TempFile::write(&temp_path(path), &bytes, finish)?.persist(path)
+}
+
+/// Removes the file and any temporary one that a killed writer left. A missing
+/// file is no error.
+pub fn remove(path: &Path) -> Result<(), StoreError> {
+    for file in [&temp_path(path), path] {
+        remove_if_exists(file).map_err(failed("remove", file))?;
     }
     Ok(())
 }
 
-/// Each file has one writer at a time, so its draft can have a fixed name.
-fn draft_of(path: &Path) -> PathBuf {
+/// Each file has one writer at a time. Every release uses this name, and so
+/// clears what another has left.
+fn temp_path(path: &Path) -> PathBuf {
     path.with_extension("draft")
 }
 
@@ -146,23 +159,4 @@ pub fn ids_in(dir: &Path) -> Result<Vec<AttachmentId>, StoreError> {
         ids.extend(stem.and_then(|stem| stem.parse::<AttachmentId>().ok()));
     }
     Ok(ids)
-}
-
-impl RunDir {
-    /// The attachments that have a record, readable or not.
-    pub fn record_ids(&self) -> Result<Vec<AttachmentId>, StoreError> {
-        ids_in(&self.records())
-    }
-
-    pub fn load_record(&self, id: AttachmentId) -> Result<Option<Record>, StoreError> {
-        load(&self.record(id))
-    }
-
-    pub fn save_record(&self, record: &Record) -> Result<(), StoreError> {
-        save(&self.record(record.id()), record)
-    }
-
-    pub fn remove_record(&self, id: AttachmentId) -> Result<(), StoreError> {
-        remove(&self.record(id))
-    }
 }

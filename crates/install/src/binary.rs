@@ -2,28 +2,27 @@
 
 use std::{
     fs, io,
-    os::unix::fs::{MetadataExt, symlink},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     process::{Command, Stdio},
-    str::FromStr,
     thread,
     time::Duration,
 };
 
 use serde::{Deserialize, Serialize};
+use strum::{EnumString, IntoStaticStr};
 use weir_api::text::Quoted;
 
-use crate::{
-    InstallError, PLUGIN,
-    file::{self, Draft},
-};
+use crate::{InstallError, PLUGIN, file};
 
 /// Another package's file waits under this suffix while an alias has its name.
 const SET_ASIDE: &str = "before-weir";
 
 /// A further name under which the plugin answers.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, EnumString, IntoStaticStr)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[strum(parse_err_ty = String, parse_err_fn = not_an_alias)]
 pub enum Alias {
     Bandwidth,
     Bond,
@@ -32,21 +31,13 @@ pub enum Alias {
 impl Alias {
     pub const ALL: [Self; 2] = [Self::Bandwidth, Self::Bond];
 
-    pub const fn as_str(self) -> &'static str {
-        match self {
-            Self::Bandwidth => "bandwidth",
-            Self::Bond => "bond",
-        }
+    pub fn as_str(self) -> &'static str {
+        self.into()
     }
 }
 
-impl FromStr for Alias {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        (Self::ALL.into_iter().find(|alias| alias.as_str().eq_ignore_ascii_case(text)))
-            .ok_or_else(|| format!("{} is not an alias; use bandwidth or bond", Quoted(text)))
-    }
+fn not_an_alias(text: &str) -> String {
+    format!("{} is not an alias; use bandwidth or bond", Quoted(text))
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -64,13 +55,13 @@ pub fn install(source: &Path, dir: &Path, aliases: &[Alias]) -> Result<Placed, I
     let _lock = file::lock(dir)?;
     let path = dir.join(PLUGIN);
     refuse_directory(&path)?;
-    let placed = if fs::read(&path).is_ok_and(|old| old == bytes) && prove(&path).is_ok() {
+    let placed = if fs::read(&path).is_ok_and(|old| old == bytes) && verify_runs(&path).is_ok() {
         Placed::Present
     } else {
-        let draft = Draft::executable(dir, &bytes)?;
-        run_version(draft.path())
+        let temp = file::temp_executable(dir, &bytes)?;
+        run_version(temp.path())
             .map_err(|cause| InstallError::Broken { path: path.clone(), cause })?;
-        draft.publish(&path)?;
+        temp.persist(&path).map_err(InstallError::writing(dir))?;
         Placed::Written
     };
     for alias in Alias::ALL {
@@ -98,7 +89,7 @@ pub fn remove(source: &Path, dir: &Path) -> Result<bool, InstallError> {
 
 /// Runs the plugin as a runtime would, with the one command that changes
 /// nothing.
-pub fn prove(path: &Path) -> Result<(), InstallError> {
+pub fn verify_runs(path: &Path) -> Result<(), InstallError> {
     refuse_directory(path)?;
     run_version(path).map_err(|cause| InstallError::Broken { path: path.to_owned(), cause })
 }
@@ -157,9 +148,7 @@ fn link(dir: &Path, alias: Alias) -> Result<(), InstallError> {
         file::remove(&aside)?;
         fs::hard_link(&path, &aside).map_err(InstallError::writing(dir))?;
     }
-    let draft = Draft::reserve(dir)?;
-    symlink(PLUGIN, draft.path()).map_err(InstallError::writing(dir))?;
-    draft.publish(&path)
+    file::temp_symlink(dir, Path::new(PLUGIN))?.persist(&path).map_err(InstallError::writing(dir))
 }
 
 fn unlink(dir: &Path, alias: Alias) -> Result<(), InstallError> {

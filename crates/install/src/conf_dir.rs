@@ -6,13 +6,12 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use weir_api::store::read_bounded;
+use weir_api::{store::read_bounded, text::decode_verbatim};
 
 use crate::{
     InstallError, PLUGIN,
     conflist::{self, Original, Stock},
-    file::{self, Draft},
-    inspect,
+    file, inspect,
 };
 
 /// How often an edit starts over because the file changed under it.
@@ -146,7 +145,8 @@ pub(crate) struct Config {
 
 impl Config {
     pub fn read(path: &Path) -> Result<Self, InstallError> {
-        let read = || String::from_utf8(read_bounded(path)?).map_err(io::Error::other);
+        let read =
+            || decode_verbatim(&read_bounded(path)?).map(str::to_owned).map_err(io::Error::other);
         Ok(Self { path: path.to_owned(), text: read().map_err(InstallError::io("read", path))? })
     }
 
@@ -161,14 +161,14 @@ impl Config {
         } else {
             destination.to_owned()
         };
-        let draft = Draft::like(folder_of(&target), text.as_bytes(), &model)?;
+        let temp = file::temp_like(folder_of(&target), text.as_bytes(), &model)?;
         if !Self::read(path).is_ok_and(|now| now.text == self.text) {
             return Err(InstallError::Contended { path: path.clone() });
         }
-        draft.publish(&target)?;
+        temp.persist(&target).map_err(InstallError::writing(folder_of(&target)))?;
         if through_link {
             // The runtime watches only its own folder, and reloads on a removal.
-            drop(Draft::like(folder_of(path), b"", &model));
+            drop(file::temp_like(folder_of(path), b"", &model));
         }
         if destination == path { Ok(()) } else { file::remove(path) }
     }

@@ -4,10 +4,11 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
+use weir_api::{any_case, json::Object};
 
 use crate::{
     ConfigError, PLUGIN, STOCK_SHAPER,
-    json::{Entry, Members, entries},
+    json::{Entry, entries, root},
 };
 
 /// Before 0.3.0 there are no chains.
@@ -61,7 +62,7 @@ pub enum Original {
 pub fn with_weir(text: &str, stock: Stock) -> Result<Option<String>, ConfigError> {
     let chain = entries(text)?;
     let Some((position, undo)) = installed(&chain)? else {
-        if chain.iter().any(|entry| entry.members.kind() == PLUGIN) {
+        if chain.iter().any(|entry| entry.kind() == PLUGIN) {
             return Ok(None);
         }
         return insert(text, stock, None).map(Some);
@@ -82,16 +83,16 @@ pub fn with_weir(text: &str, stock: Stock) -> Result<Option<String>, ConfigError
 /// A conflist of the lone config in `file` and Weir's entry, or `None` if that
 /// config is Weir's own.
 pub fn wrap(text: &str, file: &str) -> Result<Option<String>, ConfigError> {
-    let members = Members::parse(text)?;
-    match members.kind().as_str() {
+    let lone = Entry::lone(text)?;
+    match lone.kind().as_str() {
         "" => return Err(ConfigError::Missing("type")),
         PLUGIN => return Ok(None),
         _ => {}
     }
-    let name = members.get("name").ok_or(ConfigError::Missing("name"))?;
-    let version = members.get("cniVersion").ok_or(ConfigError::Missing("cniVersion"))?;
-    let body = weir_api::text::without_bom(text).trim();
-    let (before, after) = text.split_once(body).unwrap_or_default();
+    let name = lone.object.get_raw("name").ok_or(ConfigError::Missing("name"))?;
+    let version = lone.object.get_raw("cniVersion").ok_or(ConfigError::Missing("cniVersion"))?;
+    let Range { start, end } = lone.span;
+    let (before, body, after) = (&text[..start], &text[start..end], &text[end..]);
     let list = format!(
         "{{\n  \"cniVersion\": {version},\n  \"name\": {name},\n  \"plugins\": [\n    {body}\n  ]\n}}\n"
     );
@@ -115,8 +116,10 @@ pub fn without_weir(text: &str) -> Result<Option<Original>, ConfigError> {
 
 fn installed(chain: &[Entry]) -> Result<Option<(usize, Undo)>, ConfigError> {
     // Position 0 is the primary plugin's.
-    for (position, Entry { members, .. }) in chain.iter().enumerate().skip(1) {
-        if let Some(raw) = members.get(UNDO_KEY).filter(|_| members.kind() == PLUGIN) {
+    for (position, entry) in chain.iter().enumerate().skip(1) {
+        if let Some(raw) = entry.object.get_raw(UNDO_KEY)
+            && entry.kind() == PLUGIN
+        {
             let undo: Undo = serde_json::from_str(raw.get())?;
             if undo.version != UNDO_VERSION {
                 return Err(ConfigError::EntryVersion(undo.version));
@@ -130,14 +133,15 @@ fn installed(chain: &[Entry]) -> Result<Option<(usize, Undo)>, ConfigError> {
 /// The stock entry that Weir can stand in for. Weir has no `shapedSubnets`, and
 /// would limit traffic that such an entry lets by.
 fn stock_entry<'a>(chain: &'a [Entry<'a>]) -> Option<&'a Entry<'a>> {
-    chain.iter().skip(1).find(|Entry { members, .. }| {
-        let selective = members.read::<Vec<Value>>("shapedSubnets").is_some_and(|s| !s.is_empty());
-        members.kind() == STOCK_SHAPER && !selective
+    chain.iter().skip(1).find(|entry| {
+        let selective =
+            entry.object.get_as::<Vec<Value>>("shapedSubnets").is_some_and(|s| !s.is_empty());
+        entry.kind() == STOCK_SHAPER && !selective
     })
 }
 
 fn insert(text: &str, stock: Stock, wrapped: Option<Wrapped>) -> Result<String, ConfigError> {
-    check_version(&Members::parse(text)?)?;
+    check_version(&root(text)?)?;
     let chain = entries(text)?;
     let old = stock_entry(&chain).filter(|_| stock == Stock::Replace);
     let replaced = old.map(|old| text[old.span.clone()].to_owned());
@@ -163,13 +167,13 @@ fn splice(text: &str, span: Range<usize>, new: &str) -> String {
 }
 
 fn render(stock: Option<&Entry>, undo: &Undo) -> Result<String, ConfigError> {
-    let mut capabilities = stock.map(|stock| stock.members.capabilities()).unwrap_or_default();
+    let mut capabilities = stock.map(Entry::capabilities).unwrap_or_default();
     capabilities.extend(CAPABILITIES.map(|name| (name.to_owned(), json!(true))));
     let mut entry = Map::new();
     entry.insert("type".into(), json!(PLUGIN));
     entry.insert("capabilities".into(), capabilities.into());
-    for (key, raw) in stock.into_iter().flat_map(|stock| stock.members.iter()) {
-        if !["type", "capabilities", UNDO_KEY].iter().any(|own| own.eq_ignore_ascii_case(key)) {
+    for (key, raw) in stock.into_iter().flat_map(|stock| stock.object.iter_raw()) {
+        if !["type", "capabilities", UNDO_KEY].iter().any(|own| any_case::matches(own, key)) {
             // Removing first keeps the last duplicate last.
             entry.shift_remove(key);
             entry.insert(key.into(), serde_json::from_str(raw.get())?);
@@ -179,9 +183,9 @@ fn render(stock: Option<&Entry>, undo: &Undo) -> Result<String, ConfigError> {
     Ok(Value::from(entry).to_string())
 }
 
-fn check_version(list: &Members) -> Result<(), ConfigError> {
-    let mut versions: Vec<String> = list.read("cniVersions").unwrap_or_default();
-    versions.extend(list.read::<String>("cniVersion"));
+fn check_version(list: &Object) -> Result<(), ConfigError> {
+    let mut versions: Vec<String> = list.get_as("cniVersions").unwrap_or_default();
+    versions.extend(list.get_as::<String>("cniVersion"));
     if versions.iter().any(|version| CHAINING_VERSIONS.contains(&version.as_str())) {
         return Ok(());
     }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use crate::{
     InstallError, PLUGIN, STOCK_SHAPER,
     conf_dir::{self, Config},
-    json::{Members, entries},
+    json::{Entry, entries},
 };
 
 /// The config that the runtime uses for new pods.
@@ -43,15 +43,15 @@ pub fn inspect(conf_dir: &Path) -> Result<Option<ActiveConfig>, InstallError> {
 }
 
 pub(crate) fn read(path: &Path) -> Result<ActiveConfig, InstallError> {
-    let describe = |members: &Members| Plugin {
-        kind: members.kind(),
-        bandwidth_capability: members.capabilities().get("bandwidth") == Some(&true.into()),
+    let describe = |entry: &Entry| Plugin {
+        kind: entry.kind(),
+        bandwidth_capability: entry.capabilities().get("bandwidth") == Some(&true.into()),
     };
     let text = Config::read(path)?.text;
     let plugins = if conf_dir::is_list(path) {
-        entries(&text).map(|chain| chain.iter().map(|entry| describe(&entry.members)).collect())
+        entries(&text).map(|chain| chain.iter().map(describe).collect())
     } else {
-        Members::parse(&text).map(|members| vec![describe(&members)])
+        Entry::lone(&text).map(|entry| vec![describe(&entry)])
     };
     Ok(ActiveConfig {
         path: path.to_owned(),

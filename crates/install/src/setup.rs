@@ -32,7 +32,7 @@ impl Setup {
     }
 
     pub fn save(&self, state_dir: &Path) -> Result<(), StoreError> {
-        store::save(&Self::path(state_dir), self)
+        store::save_synced(&Self::path(state_dir), self)
     }
 
     pub fn remove(state_dir: &Path) -> Result<(), StoreError> {

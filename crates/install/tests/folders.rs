@@ -208,6 +208,6 @@ fn a_packages_own_file_and_link_survive() {
     for dir in [package.path(), temp.path()] {
         assert_eq!(binary::install(&source, dir, &[]).unwrap(), Placed::Present);
         assert!(!binary::remove(&source, dir).unwrap());
-        binary::prove(&dir.join("weir")).unwrap();
+        binary::verify_runs(&dir.join("weir")).unwrap();
     }
 }

@@ -2,7 +2,6 @@
 
 use std::{fs, path::PathBuf};
 
-use serde_json::Value;
 use weir_api::{
     node_config::Mode,
     rate::{Direction, PerDirection},
@@ -14,7 +13,7 @@ use weir_net::netlink::Netlink;
 
 use super::{
     Evidence, Finding,
-    evidence::{entries_in, field},
+    evidence::{PluginEntry, entries_in},
 };
 
 const INSTALL: &str = "Run `weir-agent install`, or restart the agent's pod. If the runtime uses \
@@ -24,7 +23,7 @@ const DECLARE: &str = r#"Add "capabilities": {"bandwidth": true} to that entry."
 pub fn binary(evidence: &Evidence) -> Vec<Finding> {
     let check = |dir: &PathBuf| {
         let path = dir.join(PLUGIN);
-        match weir_install::binary::prove(&path) {
+        match weir_install::binary::verify_runs(&path) {
             Ok(()) => Finding::ok(format!("{} runs", path.display())),
             Err(_) if !path.exists() => {
                 Finding::failed(format!("{} is missing", path.display()), INSTALL)
@@ -51,7 +50,7 @@ pub fn conflist(evidence: &Evidence) -> Finding {
     };
     let shown = active.path.display();
     match chain(evidence, &active).iter().find(|entry| is_weir(evidence, entry)) {
-        Some(entry) if has_capability(entry) => Finding::ok(format!("{shown} calls Weir")),
+        Some(entry) if entry.has_bandwidth_capability => Finding::ok(format!("{shown} calls Weir")),
         Some(_) => Finding::failed(
             format!(
                 "Weir's entry in {shown} lacks the bandwidth capability, so the runtime sends it no limits"
@@ -122,7 +121,7 @@ pub fn shapers(evidence: &Evidence) -> Vec<Finding> {
     let mut findings = Vec::new();
     if let Ok(Some(active)) = weir_install::inspect(&evidence.conf_dir)
         && (chain(evidence, &active).iter())
-            .any(|entry| field(entry, "type") == STOCK_SHAPER && !is_weir(evidence, entry))
+            .any(|entry| entry.kind == STOCK_SHAPER && !is_weir(evidence, entry))
     {
         findings.push(Finding::failed(
             format!("{} calls the stock bandwidth plugin too", active.path.display()),
@@ -150,9 +149,9 @@ pub fn shapers(evidence: &Evidence) -> Vec<Finding> {
 }
 
 /// The entries that a pod's first interface goes through.
-fn chain(evidence: &Evidence, active: &ActiveConfig) -> Vec<Value> {
+fn chain(evidence: &Evidence, active: &ActiveConfig) -> Vec<PluginEntry> {
     let mut entries = entries_in(&active.path);
-    let named = entries.iter().find_map(|entry| field(entry, "clusterNetwork").as_str());
+    let named = entries.iter().find_map(|entry| entry.cluster_network.as_deref());
     if let Some(named) = named.filter(|_| active.is_multus()).map(PathBuf::from) {
         // The path is as Multus's container sees it, or else a network's name.
         let configs = evidence.configs();
@@ -163,16 +162,12 @@ fn chain(evidence: &Evidence, active: &ActiveConfig) -> Vec<Value> {
 }
 
 /// Weir may answer to the stock plugin's name.
-fn is_weir(evidence: &Evidence, entry: &Value) -> bool {
+fn is_weir(evidence: &Evidence, entry: &PluginEntry) -> bool {
     let is_alias = |dir: &PathBuf| {
         let [alias, plugin] =
             [STOCK_SHAPER, PLUGIN].map(|name| fs::canonicalize(dir.join(name)).ok());
         alias.is_some() && alias == plugin
     };
-    let kind = field(entry, "type");
+    let kind = &entry.kind;
     kind == PLUGIN || (kind == STOCK_SHAPER && evidence.bin_dirs.iter().any(is_alias))
-}
-
-fn has_capability(entry: &Value) -> bool {
-    field(entry, "capabilities")["bandwidth"] == true
 }

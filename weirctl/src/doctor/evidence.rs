@@ -8,20 +8,20 @@ use std::{
 use serde_json::Value;
 use weir_api::{
     client::{self, ClientError},
+    json::{MAX_DEPTH, Object},
     node_config::{LastGood, Mode, NodeConfig},
     paths::{BpfDir, DEFAULT_STATE_DIR},
     protocol::Request,
     record::Record,
     status::{AttachmentStatus, Listing, NodeStatus},
-    store,
-    text::without_bom,
+    store, text,
 };
 use weir_install::{DEFAULT_BIN_DIR, DEFAULT_CONF_DIR, Setup};
 
 use crate::agent::Agent;
 
 /// An agent that needs longer to answer from memory is hung.
-const PATIENCE: Duration = Duration::from_secs(5);
+const STATUS_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Evidence {
     pub status: Result<NodeStatus, ClientError>,
@@ -40,7 +40,7 @@ pub struct Evidence {
 impl Evidence {
     pub fn gather(agent: &Agent, bin_dirs: Vec<PathBuf>, conf_dir: Option<PathBuf>) -> Self {
         let run_dir = &agent.run_dir;
-        let status = client::call::<NodeStatus>(run_dir, Request::Status, PATIENCE);
+        let status = client::call::<NodeStatus>(run_dir, Request::Status, STATUS_TIMEOUT);
         let listing = status.is_ok().then(|| agent.ask::<Listing>(Request::List).ok()).flatten();
         let ids = run_dir.record_ids().unwrap_or_default();
         let last_good = store::load::<LastGood>(&run_dir.last_good_config()).ok().flatten();
@@ -76,23 +76,76 @@ impl Evidence {
     }
 }
 
-/// Every plugin's entry in a config file, those that Multus embeds included.
-pub fn entries_in(path: &Path) -> Vec<Value> {
-    fn collect(config: &Value, entries: &mut Vec<Value>) {
-        entries.extend(field(config, "type").is_string().then(|| config.clone()));
-        let lists = ["plugins", "delegates"].map(|key| field(config, key).as_array());
-        lists.into_iter().flatten().flatten().for_each(|inner| collect(inner, entries));
-    }
+/// What the checks need of one plugin's entry in a config.
+#[derive(Debug, PartialEq, Eq)]
+pub struct PluginEntry {
+    /// Its `type`.
+    pub kind: String,
+    pub has_bandwidth_capability: bool,
+    pub is_bond: bool,
+    pub ipam_kind: Option<String>,
+    /// Where Multus finds the primary network.
+    pub cluster_network: Option<String>,
+}
 
-    let bytes = store::read_bounded(path).unwrap_or_default();
-    let config = serde_json::from_str(without_bom(&String::from_utf8_lossy(&bytes)));
+/// Every plugin's entry in a config file, those that Multus embeds included.
+pub fn entries_in(path: &Path) -> Vec<PluginEntry> {
+    parse_entries(&store::read_bounded(path).unwrap_or_default())
+}
+
+fn parse_entries(bytes: &[u8]) -> Vec<PluginEntry> {
+    // The checks show nothing of the text, so a replaced byte misleads nobody.
+    let (text, _) = text::decode_json(bytes);
     let mut entries = Vec::new();
-    collect(&config.unwrap_or_default(), &mut entries);
+    if let Ok(root) = Object::parse_any_depth(&text) {
+        collect_entries(&root, 0, &mut entries);
+    }
     entries
 }
 
-/// Reads a key as plugins do: in any letter case, and the last one wins.
-pub fn field<'a>(object: &'a Value, key: &str) -> &'a Value {
-    let mut members = object.as_object().into_iter().flatten();
-    members.rfind(|(name, _)| name.eq_ignore_ascii_case(key)).map_or(&Value::Null, |(_, it)| it)
+fn collect_entries(config: &Object<'_>, depth: usize, entries: &mut Vec<PluginEntry>) {
+    if let Some(kind) = config.get_as("type") {
+        let capabilities: Value = config.get_as("capabilities").unwrap_or_default();
+        entries.push(PluginEntry {
+            kind,
+            has_bandwidth_capability: capabilities["bandwidth"] == true,
+            is_bond: config.get("uplink").is_some() || config.get("links").is_some(),
+            ipam_kind: config.object("ipam").unwrap_or_default().get_as("type"),
+            cluster_network: config.get_as("clusterNetwork"),
+        });
+    }
+    if depth == MAX_DEPTH {
+        return;
+    }
+    for key in ["plugins", "delegates"] {
+        let items = config.get(key).and_then(|list| list.items(usize::MAX).ok());
+        for item in items.unwrap_or_default() {
+            if let Ok(inner) = item.object() {
+                collect_entries(&inner, depth + 1, entries);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn entries_are_read_as_a_runtime_reads_them() {
+        let config =
+            b"\xef\xbb\xbf{\"TYPE\": \"multus\", \"note\": \"caf\xe9\", \"Delegates\": [7, \
+            {\"plugins\": [{\"type\": \"ptp\", \"Type\": \"weir\", \"Links\": [], \
+            \"IPAM\": {\"Type\": \"host-local\"}, \"Capabilities\": {\"bandwidth\": true}}]}]}";
+        let [multus, weir] = &parse_entries(config)[..] else { panic!("not two entries") };
+        assert_eq!((multus.kind.as_str(), multus.is_bond), ("multus", false));
+        let wanted = PluginEntry {
+            kind: "weir".to_owned(),
+            has_bandwidth_capability: true,
+            is_bond: true,
+            ipam_kind: Some("host-local".to_owned()),
+            cluster_network: None,
+        };
+        assert_eq!(*weir, wanted);
+    }
 }

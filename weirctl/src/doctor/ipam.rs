@@ -4,28 +4,30 @@
 use std::{collections::BTreeSet, path::Path};
 
 use serde_json::Value;
-use weir_api::record::Kind;
+use weir_api::{any_case, record::Kind};
 
 use super::{
     Evidence, Finding,
-    evidence::{entries_in, field},
+    evidence::{PluginEntry, entries_in},
 };
 
 /// Where `host-local` keeps each network's leases.
 const LEASES: &str = "/var/lib/cni/networks";
+const HOST_LOCAL: &str = "host-local";
 
 pub fn host_local(evidence: &Evidence) -> Vec<Finding> {
-    let is_host_local = |ipam: &Value| field(ipam, "type") == "host-local";
     let mut users = BTreeSet::new();
     for (name, network) in &evidence.config.networks {
-        if network.ipam.as_ref().is_some_and(is_host_local) {
+        let ipam = network.ipam.as_ref().and_then(Value::as_object);
+        if ipam.and_then(|ipam| any_case::find(ipam, "type")).is_some_and(|kind| kind == HOST_LOCAL)
+        {
             users.insert(format!("the network {name}"));
         }
     }
     for path in evidence.configs() {
-        let is_bond =
-            |entry: &Value| ["uplink", "links"].iter().any(|it| !field(entry, it).is_null());
-        if entries_in(&path).iter().any(|it| is_bond(it) && is_host_local(field(it, "ipam"))) {
+        let is_user =
+            |entry: &PluginEntry| entry.is_bond && entry.ipam_kind.as_deref() == Some(HOST_LOCAL);
+        if entries_in(&path).iter().any(is_user) {
             users.insert(format!("the bond in {}", path.display()));
         }
     }
