@@ -5,12 +5,12 @@ mod tests;
 
 use std::{path::PathBuf, sync::Arc};
 
-use anyhow::{Context, Error, Result, anyhow, bail};
+use anyhow::{Error, Result, anyhow, bail};
 use tracing::{error, info, warn};
 use weir_api::{
     node_config::{LastGood, NodeConfig},
     store,
-    text::Printable,
+    text::{Printable, decode},
 };
 
 use crate::cli::Dirs;
@@ -93,7 +93,7 @@ impl ConfigFile {
         {
             bail!("it is empty; write {{}} to go back to the defaults");
         }
-        let text = str::from_utf8(bytes).context("it is not UTF-8")?;
+        let text = decode(bytes)?;
         let config = NodeConfig::parse(text).map_err(Error::msg)?;
         if let Err(error) = store::save(&self.last_good_path, &LastGood { text: text.to_owned() }) {
             warn!("{error}");

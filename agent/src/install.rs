@@ -125,7 +125,7 @@ fn configured_stock(args: &InstallArgs) -> Result<Stock> {
     let read = |path: &PathBuf| {
         let parse = || {
             let bytes = store::read_bounded(path)?;
-            NodeConfig::parse(str::from_utf8(&bytes)?).map_err(anyhow::Error::msg)
+            NodeConfig::parse(weir_api::text::decode(&bytes)?).map_err(anyhow::Error::msg)
         };
         parse().with_context(|| format!("cannot use the node config {}", path.display()))
     };
