@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, thread, time::Instant};
 
-use weir_api::{rate::Rate, status::LimitSource};
+use weir_api::{protocol::Request, rate::Rate, status::LimitSource};
 use weir_tests::{
     api_server::{ApiRequest, ApiServer, Fault, NODE, Resource, Verb},
     prelude::*,
@@ -15,6 +15,7 @@ const EGRESS: &str = "weir/egress-bandwidth";
 pub fn cases() -> Vec<Case> {
     let cases = [
         case!(a_start_lists_from_the_cache_and_an_add_asks_nothing),
+        case!(an_idle_agent_only_renews_its_watches),
         case!(a_broken_watch_resumes_from_its_bookmark),
         case!(an_expired_watch_lists_again_but_never_backwards),
         case!(a_stale_cache_does_not_undo_the_saved_view),
@@ -22,6 +23,7 @@ pub fn cases() -> Vec<Case> {
         case!(add_has_a_cap_that_came_while_the_watch_was_down),
         case!(add_has_its_cap_before_the_first_list),
         case!(add_waits_little_for_an_unknown_pod_and_once_for_a_silent_server),
+        case!(a_bad_value_gives_its_pod_an_event),
         case!(the_taint_goes_and_others_stay),
     ];
     cases.map(Case::host_only).into()
@@ -113,6 +115,27 @@ fn a_start_lists_from_the_cache_and_an_add_asks_nothing() -> Result<()> {
         timeouts.len() > 2 && timeouts.iter().all(|time| (45..=75).contains(time)),
         "{timeouts:?}"
     );
+    Ok(())
+}
+
+fn an_idle_agent_only_renews_its_watches() -> Result<()> {
+    let api = ApiServer::start()?;
+    let node = start(&api)?;
+    let first = with_verb(Verb::Watch, api.take_requests());
+    eventually_within(secs(85), "each watch is renewed", || {
+        ensure!(api.requests().len() >= first.len());
+        Ok(())
+    })?;
+    let renewed = api.requests();
+    ensure!(renewed.iter().all(|request| request.verb == Verb::Watch), "{renewed:#?}");
+    for old in first {
+        let new = renewed.iter().find(|new| new.resource == old.resource).context("no renewal")?;
+        let asked: f64 = old.param("timeoutSeconds").context("no end")?.parse()?;
+        let lasted = (new.at - old.at).as_secs_f64();
+        println!("{:?}: renewed after {lasted:.2} s of {asked} s", old.resource);
+        ensure!((asked..asked + 2.0).contains(&lasted), "{lasted:.1} s for a watch of {asked} s");
+    }
+    ensure!(!node.agent_log().contains("cannot watch"), "a renewal was taken for a failure");
     Ok(())
 }
 
@@ -263,6 +286,37 @@ fn add_waits_little_for_an_unknown_pod_and_once_for_a_silent_server() -> Result<
         let most = if fault == Some(Fault::Silence) { 2 } else { requests };
         ensure!((requests..=most).contains(&asked), "{name}: {asked} requests");
     }
+
+    // The agent keeps the bound itself, however long its caller would wait.
+    let (pod, started) = (Some("default/patient".parse()?), Instant::now());
+    for _ in 0..2 {
+        node.ask::<Value>(Request::Interfaces {
+            pod: pod.clone(),
+            pod_uid: None,
+            annotation: None,
+        })?;
+    }
+    let seconds = started.elapsed().as_secs_f64();
+    println!("two requests: {seconds:.2} s");
+    ensure!((2.9..5.0).contains(&seconds), "two requests of one ADD took {seconds:.1} s");
+    Ok(())
+}
+
+fn a_bad_value_gives_its_pod_an_event() -> Result<()> {
+    let api = ApiServer::start()?;
+    let node = start(&api)?;
+    let mut pod = Pod::new("web")?.annotation(EGRESS, "10Mbps");
+    api.put_pod(&pod);
+    node.add(&without_annotations(), &mut pod)?;
+    let request = eventually("an Event is sent", || {
+        with_verb(Verb::Create, api.requests()).pop().context("no Event")
+    })?;
+    let event = request.body;
+    ensure!(event["reason"] == "InvalidBandwidthLimit", "{event}");
+    ensure!(
+        event["involvedObject"]["uid"] == pod.uid && event["source"]["host"] == NODE,
+        "{event}"
+    );
     Ok(())
 }
 
