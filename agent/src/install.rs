@@ -1,8 +1,8 @@
 //! `weir-agent install`: puts the plugin and its conflist entry on this node.
 
 mod clear;
-pub mod hook;
-pub mod keeper;
+pub mod cni_config_watcher;
+pub mod helm_hook;
 pub mod uninstall;
 
 use std::{
@@ -15,6 +15,7 @@ use weir_api::{
     node_config::{Mode, NodeConfig},
     store,
 };
+use weir_bpf::Features;
 use weir_install::{
     DEFAULT_BIN_DIR, DEFAULT_CONF_DIR, PLUGIN, Setup,
     binary::{self, Alias, Placed},
@@ -22,7 +23,7 @@ use weir_install::{
     conflist::Stock,
 };
 
-use crate::{cli::Dirs, kernel::Features};
+use crate::dirs::Dirs;
 
 const RELEASE: &str = env!("CARGO_PKG_VERSION");
 

@@ -13,12 +13,14 @@ mod watch;
 
 use std::sync::Arc;
 
-use futures_util::{FutureExt, future::BoxFuture};
 use weir_api::{annotations::Annotations, names::PodName, paths::RunDir, protocol::Request};
+use weir_policy::cluster::Cluster;
 
 pub use self::client::{Connection, KubeArgs};
 use self::{cache::SharedCache, lookup::Lookup, object::Kind, watch::Reflector};
-use crate::{cluster::Cluster, reconcile::Inbox, view::View};
+use crate::{
+    controller::commands::ControllerHandle, status::store::StatusStore, supervisor::Supervisor,
+};
 
 /// The running watch.
 #[derive(Clone)]
@@ -32,33 +34,31 @@ impl Watch {
     /// Spawns every task of this module. `saved` answers questions about pods
     /// until the API server does.
     pub fn start(
+        supervisor: &Supervisor,
         connection: Connection,
         saved: Cluster,
         run_dir: RunDir,
-        view: Arc<View>,
-        inbox: Inbox,
+        status: Arc<StatusStore>,
+        controller: ControllerHandle,
     ) -> Self {
         let Connection { api, startup_taint } = connection;
-        let cache = Arc::new(SharedCache::new(saved, api.node_name.clone(), view.clone(), inbox));
+        let cache =
+            Arc::new(SharedCache::new(saved, api.node_name.clone(), status.clone(), controller));
 
-        // None of these ever returns.
-        let mut tasks: Vec<BoxFuture<'static, ()>> = Vec::new();
         for kind in Kind::ALL {
-            tasks.push(Reflector::new(api.clone(), kind, cache.clone()).run().boxed());
+            supervisor.spawn_task("watch", Reflector::new(api.clone(), kind, cache.clone()).run());
         }
-        tasks.push(events::report(api.clone(), view.clone(), cache.subscribe()).boxed());
+        let events = events::report(api.clone(), status.clone(), cache.subscribe());
+        supervisor.spawn_task("Event sender", events);
         if let Some(key) = startup_taint {
-            let removal = taint::remove_when_ready(api.clone(), key, view, cache.subscribe());
-            tasks.push(removal.then(|()| std::future::pending()).boxed());
-        }
-        for task in tasks {
-            tokio::spawn(task);
+            // This one is meant to end.
+            tokio::spawn(taint::remove_when_ready(api.clone(), key, status, cache.subscribe()));
         }
 
         Self { lookup: Arc::new(Lookup::new(api, cache.clone())), cache, run_dir }
     }
 
-    /// Holds up a request of an ADD until the reconciler has been told of the pod
+    /// Holds up a request of an ADD until the controller has been told of the pod
     /// and its namespace, so that their limits hold from the first packet.
     pub async fn catch_up(&self, request: &Request) {
         if let Some((pod, uid)) = self.pod_of(request).await {
@@ -77,7 +77,7 @@ impl Watch {
             Request::Apply { id } => {
                 let (run_dir, id) = (self.run_dir.clone(), *id);
                 let loaded = tokio::task::spawn_blocking(move || run_dir.load_record(id)).await;
-                // The reconciler reports a record that cannot be read.
+                // The controller reports a record that cannot be read.
                 let Ok(Ok(Some(record))) = loaded else { return None };
                 if record.parent.is_some() {
                     // The primary interface has had the wait.

@@ -1,4 +1,5 @@
-//! Talking to the agent, and how long to wait for it.
+//! Talking to the agent, and how long to wait for it. The timeouts are for an agent
+//! that is away or silent. One that is working on a request keeps them from running out.
 
 use std::{
     cell::Cell,
@@ -30,7 +31,7 @@ pub enum Need {
 }
 
 impl Need {
-    const fn patience(self) -> Duration {
+    const fn timeout(self) -> Duration {
         Duration::from_secs(match self {
             Self::None => 1,
             Self::Wanted => 2,
@@ -54,16 +55,16 @@ impl<'a> Agent<'a> {
     /// `None` if the agent is away and the call can do without it.
     pub fn ask<T: DeserializeOwned>(&self, request: &Request, need: Need) -> Result<Option<T>> {
         let started = Instant::now();
-        let patience = need.patience().saturating_sub(self.waited.get());
+        let timeout = need.timeout().saturating_sub(self.waited.get());
         loop {
-            let left = patience.saturating_sub(started.elapsed());
+            let left = timeout.saturating_sub(started.elapsed());
             let away = match client::call(self.run_dir, request.clone(), left) {
                 Ok(reply) => return Ok(Some(reply)),
                 Err(ClientError::Refused(refusal)) => return Err(refusal.into()),
                 Err(error @ ClientError::Garbled(_)) => return Err(Code::AGENT.because(error)),
                 Err(error @ ClientError::Unreachable { .. }) => error,
             };
-            if need != Need::None && started.elapsed() + RETRY_EVERY < patience {
+            if need != Need::None && started.elapsed() + RETRY_EVERY < timeout {
                 thread::sleep(RETRY_EVERY);
                 continue;
             }
@@ -88,7 +89,8 @@ impl<'a> Agent<'a> {
             Ok(None) if need == Need::Wanted => {
                 warn("weir-agent does not answer; the limit will hold once it is back");
             }
-            Err(error) if need == Need::None && error.code == Code::AGENT => warn(error),
+            // The request holds nothing but an ID, so no refusal is the pod's doing.
+            Err(error) if need == Need::None => warn(error),
             other => drop(other?),
         }
         Ok(())

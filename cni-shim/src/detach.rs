@@ -11,9 +11,8 @@ use weir_api::{
     record::{Kind, Phase, Record},
     store::{self, AgentDirs},
 };
-use weir_net::{
-    ipam::Failure, link_record::LinkRecords, netlink::Netlink, netns::Netns, tc, teardown,
-};
+use weir_net::netns::Netns;
+use weir_wiring::{ipam::Failure, link_record::LinkRecords, teardown};
 
 use crate::{agent::Agent, env::Key, error::warn, ipam};
 
@@ -77,10 +76,8 @@ pub fn detach(run_dir: &RunDir, agent: &Agent<'_>, key: &Key, hints: &Hints) {
         unpin(&BpfDir(dirs.bpf_dir), id);
         let link_records = LinkRecords::of(run_dir);
         let links = record.as_ref().map_or(link_records.load(id), |it| link_records.load_for(it));
-        let index = links.and_then(|links| links.interface);
         if let Some(netns) = open_netns() {
-            (Netlink::open().and_then(|host| tc::strip(&host, &netns, &key.interface, index)))
-                .unwrap_or_else(warn);
+            teardown::strip(netns, &key.interface, None, links.as_ref()).unwrap_or_else(warn);
         }
     }
     let errors = match &record {
@@ -157,7 +154,7 @@ fn release_address(leases: &Leases, id: AttachmentId, record: Option<&Record>, h
     let Some(lease) = hints.lease.as_ref().filter(|_| !chained) else {
         return teardown::release_lease(leases, id).unwrap_or_else(warn);
     };
-    let keep = match weir_net::ipam::call(lease, "DEL", hints.netns.as_deref()) {
+    let keep = match weir_wiring::ipam::call(lease, "DEL", hints.netns.as_deref()) {
         Ok(_) => false,
         Err(error) => {
             let hung = matches!(error.failure, Failure::TimedOut(_));

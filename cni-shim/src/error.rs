@@ -11,10 +11,8 @@ use weir_api::{
     store::StoreError,
     text::Printable,
 };
-use weir_net::{
-    NetError,
-    ipam::{Failure, IpamError},
-};
+use weir_net::NetError;
+use weir_wiring::ipam::{Failure, IpamError};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -40,6 +38,11 @@ impl Code {
     pub const AGENT: Self = Self(102);
     /// CHECK found the attachment changed.
     pub const DRIFT: Self = Self(103);
+
+    /// Whether the cause lies with Weir or the node, and not with the call.
+    pub const fn is_weirs_own(self) -> bool {
+        matches!(self, Self::IO | Self::KERNEL | Self::AGENT)
+    }
 
     pub fn because(self, message: impl fmt::Display) -> Error {
         Error { code: self, message: message.to_string() }

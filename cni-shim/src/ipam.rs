@@ -44,7 +44,7 @@ pub fn find(environment: &Environment, config: &IpamConfig, input: &str) -> Resu
         cni_path: cni_path.to_owned(),
         cni_args: environment.text("CNI_ARGS").to_owned(),
         timeout_seconds: config.timeout_seconds,
-        root: weir_net::ipam::own_root(),
+        root: weir_wiring::ipam::own_root(),
     })
 }
 
@@ -66,7 +66,7 @@ pub fn allocate(run_dir: &RunDir, lease: &Lease, netns: &Path) -> Result<Allocat
     };
     let _lock =
         lock().map_err(|error| Code::IO.because(format_args!("cannot lock {path:?}: {error}")))?;
-    let output = weir_net::ipam::call(lease, "ADD", Some(netns))?;
+    let output = weir_wiring::ipam::call(lease, "ADD", Some(netns))?;
     let problem = match Allocation::parse(&config::decode("the IPAM result", &output)) {
         Ok(allocation) if allocation.addressing.ips.is_empty() => "no address".to_owned(),
         Ok(allocation) => return Ok(allocation),

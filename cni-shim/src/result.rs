@@ -5,11 +5,8 @@ use std::{net::IpAddr, path::Path};
 use ipnet::IpNet;
 use serde_json::{Map, Value as Json, json};
 use weir_api::json::{Object, Result, Value};
-use weir_net::{
-    link::Link,
-    route::Route,
-    wiring::{Addressing, Ip},
-};
+use weir_net::{link::Link, route::Route};
+use weir_wiring::addressing::{Addressing, Ip};
 
 use crate::{
     error::{self, Code},

@@ -11,7 +11,9 @@ use aya_ebpf::{
     programs::{TcContext, XdpContext},
 };
 use weir_dataplane::{
-    bond::{Address, Arrival, Bond, BondId, Discard, Ethernet, MemberId, Port, Trait},
+    bond::{
+        Bond, BondDropReason, BondFlags, BondId, Ethernet, IngressVerdict, MacAddr, MemberId, Port,
+    },
     maps::Slot,
 };
 
@@ -25,21 +27,23 @@ pub fn weir_port_in(ctx: TcContext) -> i32 {
     let slot = skb.take_slot();
     let Some(port) = maps::port(slot) else { return DROP };
     let id = port.segment().bond();
-    let Some(bond) = maps::bond(id) else { return discard(port, Discard::Error) };
+    let Some(bond) = maps::bond(id) else { return discard(port, BondDropReason::Error) };
     if id.is_uplink() {
         return uplink::send(skb, slot, port, bond);
     }
-    let Some(seat) = bond.choice().active() else { return discard(port, Discard::NoLink) };
-    let member = bond.member(seat);
+    let Some(member_index) = bond.state().active() else {
+        return discard(port, BondDropReason::NoLink);
+    };
+    let member = bond.member(member_index);
     // The pod's interface takes a new member's address only after the switch,
     // and the network may refuse the old one there.
-    if bond.has(Trait::OwnAddresses)
+    if bond.has(BondFlags::OWN_ADDRESSES)
         && let Some(header) = Ethernet::of(skb)
         && header.source.0 != member.address.get()
         && bond.is_own(header.source)
-        && !skb.set_source(Address(member.address.get()))
+        && !skb.set_source(MacAddr(member.address.get()))
     {
-        return discard(port, Discard::Error);
+        return discard(port, BondDropReason::Error);
     }
     skb::redirect(member.ifindex.get() as u32)
 }
@@ -50,14 +54,14 @@ pub fn weir_member_in(ctx: TcContext) -> i32 {
     let skb = Skb::new(&ctx);
     let member = MemberId(skb.take_slot().0);
     let Some((bond, port)) = own_bond(member) else { return NEXT };
-    let Some(header) = Ethernet::of(skb) else { return discard(port, Discard::Error) };
-    if bond.take_reply(member.seat(), &header, skb) {
+    let Some(header) = Ethernet::of(skb) else { return discard(port, BondDropReason::Error) };
+    if bond.take_reply(member.member_index(), &header, skb) {
         return packet::CONSUMED;
     }
-    match bond.arrival(member.seat(), &header, skb::monotonic_nanos) {
-        Arrival::Deliver => deliver(port),
-        Arrival::Leave => NEXT,
-        Arrival::Drop(reason) => discard(port, reason),
+    match bond.check_ingress(member.member_index(), &header, skb::monotonic_nanos) {
+        IngressVerdict::Deliver => deliver(port),
+        IngressVerdict::Leave => NEXT,
+        IngressVerdict::Drop(reason) => discard(port, reason),
     }
 }
 
@@ -85,11 +89,12 @@ pub fn weir_member_xdp(ctx: XdpContext) -> u32 {
     let (Some(bond), Some(header)) = (maps::bond(member.bond()), Ethernet::of(frame)) else {
         return XDP_PASS;
     };
-    if bond.take_reply(member.seat(), &header, frame) {
+    if bond.take_reply(member.member_index(), &header, frame) {
         return XDP_DROP;
     }
     if let Some((_, port)) = own_bond(member)
-        && let Arrival::Drop(reason) = bond.arrival(member.seat(), &header, skb::monotonic_nanos)
+        && let IngressVerdict::Drop(reason) =
+            bond.check_ingress(member.member_index(), &header, skb::monotonic_nanos)
     {
         port.count(reason);
         return XDP_DROP;
@@ -110,7 +115,7 @@ fn deliver(port: &Port) -> i32 {
 }
 
 #[inline(always)]
-fn discard(port: &Port, reason: Discard) -> i32 {
+fn discard(port: &Port, reason: BondDropReason) -> i32 {
     port.count(reason);
     DROP
 }

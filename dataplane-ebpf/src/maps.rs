@@ -9,9 +9,8 @@ use aya_ebpf::{
     },
 };
 use weir_dataplane::{
-    maps::{
-        Attachment, Counters, Hook, MAX_ATTACHMENTS, MAX_SUBNETS, Owner, Slot, Subnet, Volume, Way,
-    },
+    Direction,
+    maps::{Attachment, Counters, Hook, MAX_ATTACHMENTS, MAX_SUBNETS, Owner, Slot, Subnet, Volume},
     shaper::{Flows, State},
     wire::Size,
 };
@@ -64,22 +63,22 @@ pub fn attachment(slot: Slot) -> Option<&'static Attachment> {
 }
 
 #[inline(always)]
-pub fn state(slot: Slot, way: Way) -> Option<&'static State> {
-    SHAPERS.get(slot.shaper(way))
+pub fn state(slot: Slot, direction: Direction) -> Option<&'static State> {
+    SHAPERS.get(slot.shaper(direction))
 }
 
 #[inline(always)]
-pub fn flows(slot: Slot, way: Way) -> Option<&'static Flows> {
+pub fn flows(slot: Slot, direction: Direction) -> Option<&'static Flows> {
     // SAFETY: a removed entry stays valid memory while a program runs, and any
     // bytes are a valid table.
-    unsafe { FLOWS.get(slot.shaper(way)) }
+    unsafe { FLOWS.get(slot.shaper(direction)) }
 }
 
 #[inline(always)]
-pub fn add_volume(slot: Slot, way: Way, size: Size) {
+pub fn add_volume(slot: Slot, direction: Direction, size: Size) {
     if let Some(volumes) = VOLUMES.get_ptr_mut(slot.0) {
         // SAFETY: as in `count`.
-        let volume = unsafe { &mut (*volumes)[way as usize] };
+        let volume = unsafe { &mut (*volumes)[direction as usize] };
         volume.bytes += u64::from(size.bytes);
         volume.packets += u64::from(size.segments);
     }
@@ -87,11 +86,11 @@ pub fn add_volume(slot: Slot, way: Way, size: Size) {
 
 /// Changes this CPU's counters.
 #[inline(always)]
-pub fn count(slot: Slot, way: Way, change: impl FnOnce(&mut Counters)) {
+pub fn count(slot: Slot, direction: Direction, change: impl FnOnce(&mut Counters)) {
     if let Some(counters) = COUNTERS.get_ptr_mut(slot) {
         // SAFETY: the value is this CPU's, TC programs run with bottom halves
         // off, and the reference ends with the call.
-        change(unsafe { &mut (*counters)[way as usize] });
+        change(unsafe { &mut (*counters)[direction as usize] });
     }
 }
 
@@ -101,7 +100,7 @@ pub fn is_unshaped(peer: Subnet) -> bool {
 }
 
 /// A full ring loses nothing: the agent also finds the need when it next
-/// audits the attachment.
+/// resyncs the attachment.
 #[inline(always)]
 pub fn wake_agent(slot: Slot) {
     let _ = WAKEUPS.output::<Slot>(slot, 0);

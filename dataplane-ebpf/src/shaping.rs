@@ -4,9 +4,10 @@
 use aya_ebpf::{Global, macros::classifier, programs::TcContext};
 use aya_log_ebpf::debug;
 use weir_dataplane::{
-    maps::{Attachment, DropReason, Flags, Slot, Subnet, Way, class},
-    shaper::{Pacer, Packet, Release, Shape, Verdict, tag},
-    time::{Instant, Span},
+    Direction,
+    maps::{Attachment, DropReason, Flags, Slot, Subnet, class},
+    shaper::{Pacer, Packet, Release, ShaperConfig, Verdict, tag},
+    time::{Instant, Ticks},
     wire::{Network, Size},
 };
 
@@ -29,68 +30,68 @@ static IFB_BY_ACTION: Global<u32> = Global::new(0);
 
 #[classifier]
 pub fn weir_pod_out(ctx: TcContext) -> i32 {
-    let Some(pass) = Pass::new(&ctx, Way::Egress) else { return NEXT };
-    let has_host_end = pass.attachment.flags.has(Flags::HOST_IN);
-    if !pass.pace(has_host_end) {
+    let Some(context) = PacketContext::new(&ctx, Direction::Egress) else { return NEXT };
+    let has_host_end = context.attachment.flags.contains(Flags::HOST_IN);
+    if !context.pace(has_host_end) {
         return DROP;
     }
     if !has_host_end {
-        remove_tags(pass.skb);
-        pass.count();
+        remove_tags(context.skb);
+        context.count();
     }
     NEXT
 }
 
 #[classifier]
 pub fn weir_host_in(ctx: TcContext) -> i32 {
-    let Some(pass) = Pass::new(&ctx, Way::Egress) else { return NEXT };
-    remove_tags(pass.skb);
-    if pass.shape().is_limited()
-        && let Some(state) = maps::state(pass.slot, pass.way)
+    let Some(context) = PacketContext::new(&ctx, Direction::Egress) else { return NEXT };
+    remove_tags(context.skb);
+    if context.config().is_limited()
+        && let Some(state) = maps::state(context.slot, context.direction)
     {
-        pass.report_release();
-        if pass.is_limited() && !pass.shape().backstop(state, pass.size.bytes, now()) {
-            pass.count_drop(DropReason::Backstop);
+        context.report_release();
+        if context.is_limited() && !context.config().backstop(state, context.size.bytes, now()) {
+            context.count_drop(DropReason::Backstop);
             return DROP;
         }
     }
-    if pass.attachment.flags.has(Flags::HOST_IN) {
-        pass.count();
+    if context.attachment.flags.contains(Flags::HOST_IN) {
+        context.count();
     }
     NEXT
 }
 
 #[classifier]
 pub fn weir_host_out(ctx: TcContext) -> i32 {
-    let Some(pass) = Pass::new(&ctx, Way::Ingress) else { return NEXT };
-    if !pass.pace(true) {
+    let Some(context) = PacketContext::new(&ctx, Direction::Ingress) else { return NEXT };
+    if !context.pace(true) {
         return DROP;
     }
-    if pass.shape().pacer != Pacer::NONE {
-        pass.add_tag();
+    if context.config().pacer != Pacer::NONE {
+        context.add_tag();
     }
     NEXT
 }
 
 #[classifier]
 pub fn weir_pod_in(ctx: TcContext) -> i32 {
-    let Some(pass) = Pass::new(&ctx, Way::Ingress) else { return NEXT };
-    if pass.attachment.ifb != 0 {
+    let Some(context) = PacketContext::new(&ctx, Direction::Ingress) else { return NEXT };
+    if context.attachment.ifb != 0 {
         // Another program may have ended the chain for the last packet.
-        maps::swap_for_ifb(pass.slot, false);
+        maps::swap_for_ifb(context.slot, false);
     }
-    let is_tagged = take_hash_tag(pass.skb) || pass.skb.departure().is_some_and(tag::is_on);
-    let verdict = if is_tagged && pass.attachment.flags.has(Flags::HOST_OUT) {
-        pass.report_release();
+    let is_tagged = take_hash_tag(context.skb) || context.skb.departure().is_some_and(tag::is_on);
+    let verdict = if is_tagged && context.attachment.flags.contains(Flags::HOST_OUT) {
+        context.report_release();
         NEXT
-    } else if pass.is_limited() {
-        pass.shape_in_pod()
+    } else if context.is_limited() {
+        context.shape_in_pod()
     } else {
         NEXT
     };
     // What returns from the ifb skips this hook, so it is counted on the way in.
     if verdict != DROP {
-        pass.count();
+        context.count();
     }
     verdict
 }
@@ -137,38 +138,38 @@ fn now() -> Instant {
 }
 
 /// One packet's pass through one hook.
-struct Pass {
+struct PacketContext {
     skb: Skb,
     attachment: &'static Attachment,
     slot: Slot,
-    way: Way,
+    direction: Direction,
     size: Size,
 }
 
-impl Pass {
+impl PacketContext {
     #[inline(always)]
-    fn new(ctx: &TcContext, way: Way) -> Option<Self> {
+    fn new(ctx: &TcContext, direction: Direction) -> Option<Self> {
         let skb = Skb::new(ctx);
         let slot = skb.take_slot();
-        Some(Self { skb, attachment: maps::attachment(slot)?, slot, way, size: skb.size() })
+        Some(Self { skb, attachment: maps::attachment(slot)?, slot, direction, size: skb.size() })
     }
 
     #[inline(always)]
-    fn shape(&self) -> &'static Shape {
-        &self.attachment.shapes[self.way as usize]
+    fn config(&self) -> &'static ShaperConfig {
+        &self.attachment.shapers[self.direction as usize]
     }
 
     #[inline(always)]
     fn is_limited(&self) -> bool {
-        self.shape().is_limited()
+        self.config().is_limited()
             && !maps::bypassed()
-            && !(self.attachment.flags.has(Flags::UNSHAPED)
+            && !(self.attachment.flags.contains(Flags::UNSHAPED)
                 && self.peer().is_some_and(maps::is_unshaped))
     }
 
     #[inline(always)]
     fn peer(&self) -> Option<Subnet> {
-        let is_destination = u32::from(self.way == Way::Egress);
+        let is_destination = u32::from(self.direction == Direction::Egress);
         let (ip_version, address) = match self.skb.network() {
             Network::Ipv4 => {
                 let [a, b, c, d] = self.skb.network_bytes(12 + 4 * is_destination)?;
@@ -183,7 +184,7 @@ impl Pass {
     /// Readies a packet for the pacer behind this hook. False means drop it.
     #[inline(always)]
     fn pace(&self, is_reported: bool) -> bool {
-        if self.shape().pacer == Pacer::NONE {
+        if self.config().pacer == Pacer::NONE {
             return true;
         }
         if !self.is_limited() {
@@ -196,15 +197,15 @@ impl Pass {
     /// Asks the shaper, and passes its verdict on to the pacer.
     #[inline(always)]
     fn queue(&self, is_reported: bool) -> bool {
-        let Some(state) = maps::state(self.slot, self.way) else { return true };
-        let release = match self.shape().pacer {
+        let Some(state) = maps::state(self.slot, self.direction) else { return true };
+        let release = match self.config().pacer {
             Pacer::FQ => Release::OnTime,
             _ if is_reported => Release::Reported,
             _ => Release::Estimated,
         };
         let nanos = skb::monotonic_nanos();
         let now = Instant::from_nanos(nanos);
-        if self.shape().admit_idle(state, self.size.bytes, release, now) {
+        if self.config().admit_idle(state, self.size.bytes, release, now) {
             // `fq` keeps order only among packets of one hash.
             if release == Release::OnTime {
                 self.skb.flow_hash();
@@ -212,23 +213,25 @@ impl Pass {
             self.send_now(class::QDISC);
             return true;
         }
-        let Some(flows) = maps::flows(self.slot, self.way) else { return true };
+        let Some(flows) = maps::flows(self.slot, self.direction) else { return true };
         let packet = Packet { bytes: self.size.bytes, flow_hash: self.skb.flow_hash() };
         let segments = u64::from(self.size.segments);
         let mark = || {
             let marked = self.skb.mark_congestion();
             if marked {
-                maps::count(self.slot, self.way, |counters| counters.ecn_marked += segments);
+                maps::count(self.slot, self.direction, |counters| counters.ecn_marked += segments);
             }
             marked
         };
-        match self.shape().decide(state, flows, packet, release, now, mark) {
+        match self.config().decide(state, flows, packet, release, now, mark) {
             Verdict::Sparse => self.send_now(class::SPARSE),
             Verdict::Bulk(wait) => {
                 self.skb.set_departure(nanos + wait.nanos());
                 self.set_class(class::BULK);
-                if wait > Span::ZERO {
-                    maps::count(self.slot, self.way, |counters| counters.throttled += segments);
+                if wait > Ticks::ZERO {
+                    maps::count(self.slot, self.direction, |counters| {
+                        counters.throttled += segments
+                    });
                 }
             }
             Verdict::Drop(reason) => {
@@ -247,7 +250,7 @@ impl Pass {
         }
         let departure = match self.skb.tstamp() {
             // `fq` would put a packet with an earlier time ahead of its own flow.
-            0 if self.shape().pacer == Pacer::FQ => skb::monotonic_nanos(),
+            0 if self.config().pacer == Pacer::FQ => skb::monotonic_nanos(),
             0 => tag::UNTIMED,
             departure => departure,
         };
@@ -262,11 +265,11 @@ impl Pass {
             maps::swap_for_ifb(self.slot, true);
             return if self.queue(false) { NEXT } else { DROP };
         }
-        let Some(state) = maps::state(self.slot, self.way) else { return NEXT };
+        let Some(state) = maps::state(self.slot, self.direction) else { return NEXT };
         if state.note_miss() {
             maps::wake_agent(self.slot);
         }
-        if self.shape().police(state, self.size.bytes, now()) {
+        if self.config().police(state, self.size.bytes, now()) {
             return NEXT;
         }
         self.count_drop(DropReason::Policed);
@@ -281,7 +284,7 @@ impl Pass {
 
     #[inline(always)]
     fn set_class(&self, class: u32) {
-        if self.shape().pacer == Pacer::HTB {
+        if self.config().pacer == Pacer::HTB {
             self.skb.set_priority(class);
         } else if self.skb.priority() & 0xf == TC_PRIO_CONTROL {
             self.skb.set_priority(self.skb.priority() - 1);
@@ -291,10 +294,10 @@ impl Pass {
     /// Tells the shaper that a bulk packet has come through `htb`.
     #[inline(always)]
     fn report_release(&self) {
-        if self.shape().pacer == Pacer::HTB
+        if self.config().pacer == Pacer::HTB
             && let Some(departure) = self.skb.departure()
             && departure != tag::UNTIMED
-            && let Some(state) = maps::state(self.slot, self.way)
+            && let Some(state) = maps::state(self.slot, self.direction)
         {
             state.report_release(Instant::from_nanos(departure), now());
         }
@@ -302,21 +305,21 @@ impl Pass {
 
     #[inline(always)]
     fn count(&self) {
-        maps::add_volume(self.slot, self.way, self.size);
+        maps::add_volume(self.slot, self.direction, self.size);
     }
 
     #[inline(always)]
     fn count_drop(&self, reason: DropReason) {
-        maps::count(self.slot, self.way, |counters| {
+        maps::count(self.slot, self.direction, |counters| {
             counters.drops[reason as usize] += u64::from(self.size.segments);
         });
-        log_drop(self.slot.0, self.way as u8, reason as u8, self.size.bytes);
+        log_drop(self.slot.0, self.direction as u8, reason as u8, self.size.bytes);
     }
 }
 
 /// The level is a constant by the time that the verifier sees this, so it
 /// removes the body unless debug output is on.
 #[inline(never)]
-fn log_drop(slot: u32, way: u8, reason: u8, bytes: u32) {
-    debug!((), "drop: slot {} way {} reason {} bytes {}", slot, way, reason, bytes);
+fn log_drop(slot: u32, direction: u8, reason: u8, bytes: u32) {
+    debug!((), "drop: slot {} way {} reason {} bytes {}", slot, direction, reason, bytes);
 }

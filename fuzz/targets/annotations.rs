@@ -3,16 +3,9 @@
 
 #![no_main]
 
-#[path = "../../agent/src"]
-#[expect(dead_code, unused_imports, reason = "only the choice of a limit is fuzzed")]
-mod agent {
-    pub mod cluster;
-    pub mod limits;
-}
-
 use std::sync::LazyLock;
 
-use agent::{cluster, limits};
+use weir_policy::{cluster, limits};
 use serde_json::{from_value, json};
 use weir_api::{
     annotations, interfaces,

@@ -4,7 +4,7 @@
 #![no_main]
 
 use weir_dataplane::{
-    bond::{Bond, Ethernet, Frame, Port, Seat},
+    bond::{Bond, Ethernet, Frame, Port, MemberIndex},
     wire::{ETHERNET, Network, Size},
 };
 
@@ -24,17 +24,17 @@ libfuzzer_sys::fuzz_target!(|input: (u32, u32, &[u8])| {
     let size = Size::of(len, gso_size, Network::of(header.kind), byte);
     assert!(size.bytes >= len && size.segments >= 1);
 
-    if Port::default().objection(&header, false).is_none() {
+    if Port::default().check_egress(&header, false).is_none() {
         assert!(input.2[6..12] == [0; 6] && header.kind != 0x8100);
     }
     let bond = Bond::default();
     // Every trait is on, probes among them.
-    bond.traits.set(u64::MAX);
+    bond.flags.set(u64::MAX);
     bond.targets[0].set(1);
-    let seat = Seat::wrapping(0);
-    bond.member(seat).probe_address.set(header.destination.0);
-    bond.arrival(seat, &header, || 0);
-    if bond.take_reply(seat, &header, frame) {
+    let member_index = MemberIndex::wrapping(0);
+    bond.member(member_index).probe_address.set(header.destination.0);
+    bond.check_ingress(member_index, &header, || 0);
+    if bond.take_reply(member_index, &header, frame) {
         assert!(input.2.len() >= 42);
     }
 });

@@ -15,7 +15,10 @@ use aya::maps::{Array, HashMap, Map, MapData};
 use clap::value_parser;
 use serde_json::json;
 use weir_api::{protocol::Request, status::Listing};
-use weir_dataplane::maps::{ATTACHMENTS, Attachment, OWNERS, Owner, Way};
+use weir_dataplane::{
+    Direction,
+    maps::{ATTACHMENTS, Attachment, OWNERS, Owner},
+};
 use weir_tests::{
     agent::Agent,
     cluster::{Cluster, NODE, tools_pod},
@@ -123,7 +126,7 @@ fn time_change(node: &Node, pod: &str, rate: u64) -> Result<Duration> {
     let attachments: Array<_, [u8; size_of::<Attachment>()]> = open(ATTACHMENTS)?.try_into()?;
     let has_rate = || {
         let attachment: Attachment = bytemuck::pod_read_unaligned(&attachments.get(&slot, 0)?);
-        anyhow::Ok(attachment.shapes[Way::Egress as usize].bits_per_second == rate)
+        anyhow::Ok(attachment.shapers[Direction::Egress as usize].bits_per_second == rate)
     };
 
     ensure!(!has_rate()?, "{pod} has the rate already");

@@ -6,7 +6,12 @@ use std::{
     process::Command,
 };
 
-use weir_tests::{prelude::*, sandbox};
+use weir_tests::{
+    cni::plugin_config,
+    prelude::*,
+    sandbox,
+    seccomp::{self, Missing},
+};
 
 const BIN_DIR: &str = "/run/rig/bin";
 const CONF_DIR: &str = "/run/rig/net.d";
@@ -14,6 +19,9 @@ const CONFLIST: &str = "/run/rig/net.d/10-test.conflist";
 
 pub fn cases() -> Vec<Case> {
     vec![
+        case!(a_kernel_that_cannot_run_weir_is_refused).host_only(),
+        case!(a_pod_that_asks_for_nothing_starts_whatever_fails_in_weir).host_only(),
+        case!(uninstall_frees_a_renamed_interface),
         case!(bad_folders_are_named_and_good_ones_used).host_only(),
         case!(the_agent_keeps_the_entry_and_follows_the_mode).host_only(),
         case!(uninstall_frees_running_pods),
@@ -152,4 +160,75 @@ fn uninstall_frees_running_pods() -> Result<()> {
         ensure!(rate > 3e6, "{rate:.0} bit/s");
         Ok(())
     })
+}
+
+fn a_kernel_that_cannot_run_weir_is_refused() -> Result<()> {
+    let text = write_primary()?;
+    for (feature, words) in
+        [(Missing::NetnsCookie, "cookie"), (Missing::BpfMaps, "cannot create the maps")]
+    {
+        let mut command = Command::new(binary("weir-agent"));
+        command.args(["install", "--cni-bin-dir", BIN_DIR, "--cni-conf-dir", CONF_DIR]);
+        let output = seccomp::without(feature, &mut command).output()?;
+        let said = String::from_utf8(output.stderr)?;
+        ensure!(!output.status.success() && said.contains(words), "{feature:?}: {said}");
+        ensure!(
+            fs::read_to_string(CONFLIST)? == text && !plugin().exists(),
+            "something was installed"
+        );
+    }
+    Ok(())
+}
+
+fn a_pod_that_asks_for_nothing_starts_whatever_fails_in_weir() -> Result<()> {
+    let (node, list) = (Node::new()?, Conflist::chained());
+    let mut pod = Pod::new("web")?;
+    let wired = node.add(&Conflist::new([list.plugins[0].clone()]), &mut pod)?;
+    let (input, no_folder) = (sandbox::scratch("input"), sandbox::scratch("file"));
+    fs::write(&no_folder, "")?;
+    // Returns what the plugin printed.
+    let call = |verb, keys: Value, has_cookies: bool| {
+        let config =
+            conflist::with(plugin_config(&list, &conflist::weir(), &pod, Some(&wired)), keys);
+        fs::write(&input, config.to_string())?;
+        let mut command = node.call(verb, &config, &pod).command();
+        if !has_cookies {
+            seccomp::without(Missing::NetnsCookie, &mut command);
+        }
+        let output = command.stdin(fs::File::open(&input)?).output()?;
+        anyhow::Ok(
+            serde_json::from_slice::<Value>(&output.stdout)
+                .unwrap_or(json!(output.status.success())),
+        )
+    };
+    for (keys, has_cookies, code) in
+        [(json!({}), false, 100), (json!({"runDir": no_folder}), true, 5)]
+    {
+        let with = |more| conflist::with(keys.clone(), more);
+        ensure!(call("ADD", keys.clone(), has_cookies)? == wired, "{keys}");
+        for verb in ["CHECK", "DEL"] {
+            ensure!(call(verb, keys.clone(), has_cookies)? == true, "{verb} with {keys}");
+        }
+        for more in [json!({"egressRate": "1M"}), json!({"onAgentDown": "deny"})] {
+            let error = call("ADD", with(more), has_cookies)?;
+            ensure!(error["code"] == code, "{error}");
+        }
+    }
+    Ok(())
+}
+
+fn uninstall_frees_a_renamed_interface() -> Result<()> {
+    let (node, list) = (Node::start()?, Conflist::chained());
+    let (mut renamed, mut other) =
+        (Pod::new("renamed")?.egress("1M").ingress("1M"), Pod::new("other")?);
+    node.add(&list, &mut renamed)?;
+    node.add(&list, &mut other)?;
+    renamed.ip_batch("link set eth0 down\nlink set eth0 name lan0 up")?;
+    agent("uninstall --no-conflist --keep-binary")?;
+
+    let left = renamed.tc("qdisc show")? + &node.tc("qdisc show")?;
+    ensure!(!left.contains("5745:") && !left.contains("clsact"), "{left}");
+    let segments = &renamed.ip_json("-d link show lan0")?[0]["gso_max_segs"];
+    ensure!(segments == 65_535, "{segments} segments");
+    Ok(node.check(&list, &other)?)
 }

@@ -6,6 +6,8 @@ mod faults;
 mod lifecycle;
 mod programs;
 mod proof;
+mod repair;
+mod storms;
 
 use weir_tests::{prelude::*, traffic::Route};
 
@@ -13,10 +15,18 @@ use weir_tests::{prelude::*, traffic::Route};
 const LIMIT: f64 = 1e6;
 
 pub fn cases() -> Vec<Case> {
-    [lifecycle::cases(), absence::cases(), proof::cases(), faults::cases(), access::cases()]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        lifecycle::cases(),
+        absence::cases(),
+        proof::cases(),
+        faults::cases(),
+        access::cases(),
+        repair::cases(),
+        storms::cases(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
 fn limited(name: &str) -> Result<Pod> {

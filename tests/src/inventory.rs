@@ -14,10 +14,8 @@ use anyhow::{Result, ensure};
 use aya::maps::{MapData, MapType};
 use rtnetlink::packet_route::RouteNetlinkMessage;
 use weir_api::paths::DEFAULT_STATE_DIR;
-use weir_net::{
-    link_record::LinkRecords,
-    netlink::{self, Body},
-};
+use weir_net::netlink::{self, Body};
+use weir_wiring::link_record::LinkRecords;
 
 use crate::{conflist::LEASES, node::Node, ns::Ns};
 
@@ -85,7 +83,7 @@ impl Inventory {
     fn add_network(&mut self, ns: &Ns) -> Result<()> {
         let netlink = ns.open()?.netlink()?;
         let names: BTreeMap<_, _> =
-            netlink.links()?.into_iter().map(|it| (it.index.0, it.name)).collect();
+            weir_net::link::list(&netlink)?.into_iter().map(|it| (it.index.0, it.name)).collect();
         let name = |index| names.get(&index).map_or("", String::as_str);
         let dump = |message| netlink.dump("take an inventory", message);
         let mut lines = Vec::new();
@@ -95,7 +93,9 @@ impl Inventory {
             let (name, flags) = (name(link.field(4)), link.field(8) & flags as u32);
             lines.push(format!("link {name} flags={flags:#x}{}", pick(&link, 16, LINK)));
         }
-        for address in netlink.addresses()?.iter().filter(|address| address.configured) {
+        for address in
+            weir_net::address::list(&netlink)?.iter().filter(|address| address.configured)
+        {
             lines.push(format!("address {} on {}", address.net, name(address.link.0)));
         }
         for route in dump(RouteNetlinkMessage::GetRoute(Default::default()))? {

@@ -114,7 +114,7 @@ impl Lan {
 
     fn plugged(&self, name: &str, port: String, relay: Option<Relay>) -> Result<Cable> {
         let switch = self.switch.open()?.netlink()?;
-        let index = |name| anyhow::Ok(switch.link_by_name(name)?.context("no such port")?.index);
+        let index = |name| anyhow::Ok(link::by_name(&switch, name)?.context("no such port")?.index);
         let (index, bridge) = (index(&port)?, index("br0")?);
         Ok(Cable { name: name.to_owned(), port, index, bridge, switch, relay })
     }
@@ -136,19 +136,21 @@ impl Cable {
         }
         let change = link::change(self.index);
         let change = if on { change.up() } else { change.down() };
-        Ok(self.switch.set_link("change a cable", change.build())?)
+        Ok(link::set(&self.switch, "change a cable", change.build())?)
     }
 
     /// The link keeps its carrier, and leads nowhere.
     pub fn silence(&self) -> Result<()> {
-        Ok(self
-            .switch
-            .set_link("silence a port", link::change(self.index).nocontroller().build())?)
+        Ok(link::set(
+            &self.switch,
+            "silence a port",
+            link::change(self.index).nocontroller().build(),
+        )?)
     }
 
     pub fn unsilence(&self) -> Result<()> {
         let change = link::change(self.index).controller(self.bridge.0);
-        Ok(self.switch.set_link("restore a port", change.build())?)
+        Ok(link::set(&self.switch, "restore a port", change.build())?)
     }
 }
 

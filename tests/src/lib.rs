@@ -35,6 +35,7 @@ pub mod pod;
 pub mod process;
 pub mod prometheus;
 pub mod sandbox;
+pub mod seccomp;
 pub mod shaper;
 pub mod stats;
 pub mod traffic;

@@ -5,7 +5,6 @@ mod commands;
 mod doctor;
 mod live;
 mod output;
-mod pins;
 mod table;
 
 use std::{path::PathBuf, process::ExitCode};

@@ -1,197 +1,168 @@
-//! Keeping one member's programs in place, for a pod's bond or an uplink.
+//! Keeping one bond's programs on its members, for a pod's bond or an uplink.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use weir_api::{
-    bond::XdpMode,
-    bond_status::{BondStatus, LinkStatus},
-    names::{AttachmentId, Mac},
-    record::NetnsCookie,
-};
+use weir_api::{bond::XdpMode, names::AttachmentId};
+use weir_bpf::{Attached, Datapath, HookPoint, Position, XdpPoint};
 use weir_dataplane::{
-    bond::{BondId, Device, Seat, Trait},
+    bond::{Bond, BondFlags, BondId, MemberIndex},
     maps::{Hook, Slot},
 };
-use weir_net::{link::IfIndex, netlink::Netlink, netns::Netns, tc::filter::Side};
-
-use super::{
-    Bonds,
-    board::Card,
-    facts::Facts,
-    sockets::Newsfeed,
-    spec::{Seated, Spec},
+use weir_net::{
+    link::{IfIndex, Link, LinkHandle},
+    netlink::Netlink,
+    netns::Netns,
     sysfs::Sysfs,
+    tc::filter::TcAttachType,
+    watch::LinkWatcher,
 };
-use crate::{
-    kernel::{Attached, HookPoint, Kernel, Position, XdpPoint},
-    telemetry::Part,
-};
+
+use super::spec::{BondSpec, MemberLink};
+use crate::status::counters::RepairKind;
+
+/// Attaches a hook, and says whether it had to. One that cannot go first goes last.
+pub fn attach(datapath: &Datapath, point: HookPoint<'_>) -> Result<bool> {
+    match datapath.hooks.attach(&point)? {
+        Attached::Blocked if point.position == Position::First => {
+            attach(datapath, HookPoint { position: Position::Last, ..point })
+        }
+        Attached::Blocked => bail!("another program's filter is where Weir's must go"),
+        attached => Ok(attached == Attached::Newly),
+    }
+}
 
 /// One pass over one bond's members.
-pub struct Crew<'a> {
-    pub kernel: &'a Kernel,
+pub struct MemberAttacher<'a> {
+    pub datapath: &'a Datapath,
     pub id: BondId,
     /// The ID under which its links are pinned.
     pub key: AttachmentId,
+    /// The members' namespace.
     pub netns: &'a Netns,
     pub netlink: &'a Netlink,
     pub xdp: XdpMode,
     /// What was not there.
-    pub made: Vec<Part>,
+    pub created: Vec<RepairKind>,
     pub problems: Vec<String>,
 }
 
-impl Crew<'_> {
-    pub fn point(&self, hook: Hook, number: u32, link: IfIndex) -> HookPoint<'_> {
-        HookPoint {
-            attachment: self.key,
-            slot: Slot(number),
-            hook,
-            instance: 0,
-            netns: self.netns,
-            netlink: self.netlink,
-            link,
-            side: Side::Ingress,
-            position: Position::Last,
-        }
+impl MemberAttacher<'_> {
+    pub fn bond(&self) -> &'static Bond {
+        self.datapath.bonds.arrays.bond(self.id)
     }
 
     /// The host's programs could drop the pods' frames, or end the chain, so on
     /// an uplink Weir's goes first. In a pod it takes every frame, and goes last.
-    pub fn member_point(&self, seat: Seat, link: IfIndex) -> HookPoint<'_> {
-        let (hook, position) = match self.id.is_uplink() {
-            true => (Hook::UplinkIn, Position::First),
-            false => (Hook::MemberIn, Position::Last),
+    fn point<'a>(&'a self, index: MemberIndex, link: &'a Link) -> HookPoint<'a> {
+        let is_on_host = self.id.is_uplink();
+        let (hook, position) = if is_on_host {
+            (Hook::UplinkIn, Position::First)
+        } else {
+            (Hook::MemberIn, Position::Last)
         };
-        let point = self.point(hook, self.id.member(seat).0, link);
-        HookPoint { instance: seat.index(), position, ..point }
-    }
-
-    /// Says whether the hook had to be attached.
-    pub fn attach(&self, point: HookPoint<'_>) -> Result<bool> {
-        match self.kernel.attach(&point)? {
-            Attached::Blocked if point.position == Position::First => {
-                self.attach(HookPoint { position: Position::Last, ..point })
-            }
-            Attached::Blocked => bail!("another program's filter is where Weir's must go"),
-            attached => Ok(attached == Attached::Newly),
+        HookPoint {
+            attachment: self.key,
+            slot: Slot(self.id.member(index).0),
+            instance: index.get(),
+            link: LinkHandle { netns: self.netns, netlink: self.netlink, link, is_on_host },
+            side: TcAttachType::Ingress,
+            hook,
+            position,
         }
     }
 
-    /// The same, telling the programs while the hook may run twice.
-    fn attach_member(&self, point: HookPoint<'_>) -> Result<bool> {
-        if self.kernel.is_attached(&point)? {
+    /// Says whether the hook had to be attached. The programs are told while it may run twice.
+    fn attach_hook(&self, point: HookPoint<'_>) -> Result<bool> {
+        if self.datapath.hooks.is_attached(&point)? {
             return Ok(false);
         }
-        let traits = &self.kernel.bonds.tables.bond(self.id).traits;
-        traits.set(traits.get() | Trait::MovingHook as u64);
-        let attached = self.attach(point);
-        traits.set(traits.get() & !(Trait::MovingHook as u64));
+        let (flags, moving) = (&self.bond().flags, BondFlags::MOVING_HOOK.bits());
+        flags.set(flags.get() | moving);
+        let attached = attach(self.datapath, point);
+        flags.set(flags.get() & !moving);
         attached
     }
 
-    /// Readies a link to be chosen. `last` is what the seat held before.
-    pub fn seat(&mut self, seat: Seat, facts: &Facts, last: Option<&Seated>) -> Result<Seated> {
+    /// Readies a link to be chosen. `last` is what the member was before.
+    pub fn add_member(
+        &mut self,
+        member_index: MemberIndex,
+        link: &Link,
+        last: Option<&MemberLink>,
+    ) -> Result<MemberLink> {
         let last = last.filter(|last| {
-            last.facts.index == facts.index
+            last.link.index == link.index
                 && last.files.as_ref().is_none_or(|files| files.carrier_changes().is_some())
         });
-        let attached = self.attach_member(self.member_point(seat, facts.index));
-        if attached.with_context(|| format!("the link {}", facts.name))? && last.is_some() {
-            self.made.push(Part::Hook);
+        let attached = self.attach_hook(self.point(member_index, link));
+        if attached.with_context(|| format!("the link {}", link.name))? && last.is_some() {
+            self.created.push(RepairKind::Hook);
         }
-        let has_xdp = self.keep_xdp(seat, facts, last)?;
-        let open = || Sysfs::mount(self.netns)?.link(&facts.name).map(Arc::new);
+        let has_xdp = self.ensure_xdp(member_index, link, last)?;
+        let open = || Sysfs::mount(self.netns)?.link(&link.name).map(Arc::new);
         let files = last.and_then(|last| last.files.clone()).map_or_else(open, Ok);
         let files = files.inspect_err(|error| {
             self.problems.push(format!("{error:#}; a lost carrier may be seen a second late"));
         });
         let files = files.ok();
         let speed = files.as_ref().and_then(|files| files.speed()).or(last.and_then(|it| it.speed));
-        Ok(Seated { facts: facts.clone(), probe_mac: None, files, speed, has_xdp })
+        Ok(MemberLink { link: link.clone(), probe_mac: None, files, speed, has_xdp })
     }
 
     /// Says whether it runs.
-    fn keep_xdp(&mut self, seat: Seat, facts: &Facts, last: Option<&Seated>) -> Result<bool> {
-        let (attachment, member) = (self.key, self.id.member(seat));
+    fn ensure_xdp(
+        &mut self,
+        member_index: MemberIndex,
+        link: &Link,
+        last: Option<&MemberLink>,
+    ) -> Result<bool> {
+        let (attachment, member) = (self.key, self.id.member(member_index));
         // A veth's or tap's XDP saves nothing, and virtio's turns off offloads.
         let is_free = !self.id.is_uplink()
-            && facts.kind.is_none()
-            && facts.device.as_ref().is_some_and(|device| !device.starts_with("virtio"));
+            && link.kind.is_none()
+            && link.device.as_ref().is_some_and(|device| !device.starts_with("virtio"));
         let is_demanded = self.xdp == XdpMode::On;
         if self.xdp == XdpMode::Off || !(is_demanded || is_free) {
-            return self.kernel.detach_xdp(attachment, member).map(|()| false);
+            return self.datapath.xdp.detach(attachment, member).map(|()| false);
         }
-        let point = XdpPoint { attachment, member, netns: self.netns, link: facts.index };
-        if self.kernel.has_xdp(&point)? {
+        let point = XdpPoint { attachment, member, netns: self.netns, link: link.index };
+        if self.datapath.xdp.is_attached(&point)? {
             return Ok(true);
         }
         // A driver that has refused once would again.
         if !is_demanded && last.is_some_and(|last| !last.has_xdp) {
             return Ok(false);
         }
-        let attached = self.kernel.attach_xdp(&point, is_demanded);
+        let attached = self.datapath.xdp.attach(&point, is_demanded);
         match &attached {
-            Ok(()) => self.made.extend(last.filter(|last| last.has_xdp).map(|_| Part::Hook)),
+            Ok(()) => {
+                self.created.extend(last.filter(|last| last.has_xdp).map(|_| RepairKind::Hook))
+            }
             Err(error) if is_demanded => {
-                self.problems.push(format!("xdp is on, but {} refuses it: {error:#}", facts.name));
+                self.problems.push(format!("xdp is on, but {} refuses it: {error:#}", link.name));
             }
             Err(_) => {}
         }
         Ok(attached.is_ok())
     }
-}
 
-/// A seat, the name to show for it, and the address that its link came with.
-pub type Label = (Seat, String, Option<Mac>);
-
-pub fn card(spec: &Spec, labels: Vec<Label>, problems: Vec<String>) -> Card {
-    let (seats, links) = (labels.into_iter())
-        .map(|(seat, name, permanent_mac)| {
-            let member = spec.seats[seat.index()].as_ref();
-            let (speed, xdp) = member.map_or((None, false), |it| (it.speed, it.has_xdp));
-            (seat, LinkStatus { name, permanent_mac, speed, xdp, ..LinkStatus::default() })
-        })
-        .unzip();
-    let status = BondStatus {
-        mode: "active-backup".to_owned(),
-        mac_policy: spec.policy,
-        options: Some(spec.options.clone()),
-        links,
-        problems,
-        ..BondStatus::default()
-    };
-    Card { status, seats, is_polled: spec.needs_poll() }
-}
-
-impl Bonds {
-    /// Hands a bond to the tracer and to the monitor, which has made its choice
-    /// when this returns.
-    pub(super) fn run_bond(
-        &mut self,
-        kernel: &mut Kernel,
-        spec: &Spec,
-        cookie: NetnsCookie,
-    ) -> Result<Vec<IfIndex>> {
-        let device = |member: &Seated| Device {
-            netns_cookie: cookie.0,
-            ifindex: member.facts.index.0.into(),
-        };
-        let devices: BTreeMap<_, _> =
-            spec.seated().map(|(seat, member)| (device(member), spec.id.member(seat))).collect();
-        let copy = spec.clone();
-        let newcomers = self.monitor.call(move |monitor| monitor.configure(copy))?;
-        // Not before, or the tracer could choose a seat that is still empty.
-        kernel.bonds.watch(spec.id, &devices)?;
-        self.start_tracing();
-        Ok(newcomers)
+    /// Lets go of a link, which may be gone. Its filters are the caller's to remove.
+    pub fn remove_member(&self, index: MemberIndex, link: IfIndex) -> Result<()> {
+        let link = Link { index: link, ..Link::default() };
+        let xdp = self.datapath.xdp.detach(self.key, self.id.member(index));
+        xdp.and(self.datapath.hooks.detach(&self.point(index, &link)))
     }
 }
 
-/// Has the monitor told the state of links that it may have missed news of.
-pub fn catch_up(newsfeed: &Newsfeed, spec: &Spec, newcomers: &[IfIndex], all: bool) -> Result<()> {
-    (spec.seated().map(|(_, member)| member.facts.index))
+/// Has the monitor told the state of links whose events it may have missed.
+pub fn catch_up(
+    watcher: &LinkWatcher,
+    spec: &BondSpec,
+    newcomers: &[IfIndex],
+    all: bool,
+) -> Result<()> {
+    (spec.present().map(|(_, member)| member.link.index))
         .filter(|index| all || newcomers.contains(index))
-        .try_for_each(|index| newsfeed.ask(index))
+        .try_for_each(|index| Ok(watcher.ask(index)?))
 }

@@ -1,40 +1,53 @@
-//! A bond as the reconciler wants it, for the monitor to run.
+//! A bond as the controller wants it, for the monitor to run.
 
 use std::{sync::Arc, time::Duration};
 
+use rtnetlink::packet_route::link::LinkFlags;
 use weir_api::{
     bond::{BondOptions, MacPolicy},
-    bond_status::Speed,
+    bond_status::{BondStatus, LinkStatus, Speed},
     names::Mac,
 };
-use weir_dataplane::bond::{BondId, MAX_SEATS, Seat, Trait};
-
-use super::{
-    facts::{Facts, Tag},
-    selector::Rules,
-    sockets::Wire,
+use weir_dataplane::bond::{BondFlags, BondId, MAX_MEMBERS, MemberIndex};
+use weir_net::{
+    link::{Link, VlanTag},
+    packet_socket::PacketSocket,
     sysfs::LinkFiles,
 };
 
+use super::failover::selector::{Carrier, Rules, Sample};
+use crate::status::bonds::BondSnapshot;
+
 #[derive(Clone)]
-pub struct Spec {
+pub struct BondSpec {
     pub id: BondId,
     pub options: BondOptions,
-    pub primary: Option<Seat>,
+    pub primary: Option<MemberIndex>,
     /// `None` for an uplink.
     pub policy: Option<MacPolicy>,
     pub all_active: bool,
     /// The VLAN of an uplink's probes.
-    pub probe_tag: Option<Tag>,
-    pub seats: [Option<Seated>; MAX_SEATS],
+    pub probe_tag: Option<VlanTag>,
+    pub members: [Option<MemberLink>; MAX_MEMBERS],
+    /// Every member that is configured, whether or not it is there.
+    pub names: Vec<MemberName>,
+    pub problems: Vec<String>,
     /// In the members' namespace.
-    pub wire: Arc<Wire>,
+    pub socket: Arc<PacketSocket>,
+}
+
+#[derive(Clone)]
+pub struct MemberName {
+    pub index: MemberIndex,
+    pub name: String,
+    /// The address that its link came with.
+    pub permanent_mac: Option<Mac>,
 }
 
 /// A member that is there, with its hooks in place.
 #[derive(Clone)]
-pub struct Seated {
-    pub facts: Facts,
+pub struct MemberLink {
+    pub link: Link,
     /// `None` where sysfs cannot be had.
     pub files: Option<Arc<LinkFiles>>,
     pub speed: Option<Speed>,
@@ -43,11 +56,49 @@ pub struct Seated {
     pub has_xdp: bool,
 }
 
+impl MemberLink {
+    pub fn sample(&self) -> Sample {
+        let Self { link, files, speed, .. } = self;
+        let changes = files.as_ref().map_or(Some(link.carrier_changes), |it| it.carrier_changes());
+        // Each change since the last event has turned the carrier over.
+        let has_carrier = changes.map(|now| link.carrier ^ ((now ^ link.carrier_changes) & 1 == 1));
+        let carrier = match has_carrier.filter(|_| link.is(LinkFlags::Up)) {
+            None => Carrier::Off,
+            Some(false) => Carrier::Lost,
+            Some(true) if link.is(LinkFlags::Running) => Carrier::On,
+            Some(true) => Carrier::Starting,
+        };
+        Sample { carrier, changes: changes.unwrap_or_default(), speed: *speed }
+    }
+
+    /// Whether both are one link, which has not been away in between.
+    pub fn is_same(&self, other: &Self) -> bool {
+        let files = |member: &Self| member.files.as_ref().map(Arc::as_ptr);
+        self.link.index == other.link.index && files(self) == files(other)
+    }
+}
+
 const fn millis(count: u32) -> Duration {
     Duration::from_millis(count as u64)
 }
 
-impl Spec {
+impl BondSpec {
+    /// With no members yet.
+    pub fn new(id: BondId, options: BondOptions, socket: Arc<PacketSocket>) -> Self {
+        Self {
+            primary: None,
+            policy: None,
+            all_active: false,
+            probe_tag: None,
+            members: Default::default(),
+            names: Vec::new(),
+            problems: Vec::new(),
+            id,
+            options,
+            socket,
+        }
+    }
+
     pub fn probe_interval(&self) -> Option<Duration> {
         Some(millis(self.options.arp_interval)).filter(|interval| !interval.is_zero())
     }
@@ -62,25 +113,47 @@ impl Spec {
         }
     }
 
-    pub fn traits(&self) -> u64 {
-        let traits = [
-            (Trait::Probes, self.probe_interval().is_some()),
-            (Trait::AllActive, self.all_active),
-            (Trait::OwnAddresses, self.policy == Some(MacPolicy::Active)),
-            (Trait::Patient, self.options.downdelay != 0),
-            (Trait::Announces, self.options.num_grat_arp != 0),
-        ];
-        traits.into_iter().filter(|(_, holds)| *holds).map(|(bit, _)| bit as u64).sum()
+    pub fn flags(&self) -> BondFlags {
+        let mut flags = BondFlags::empty();
+        flags.set(BondFlags::PROBES, self.probe_interval().is_some());
+        flags.set(BondFlags::ALL_ACTIVE, self.all_active);
+        flags.set(BondFlags::OWN_ADDRESSES, self.policy == Some(MacPolicy::Active));
+        flags.set(BondFlags::HAS_DOWNDELAY, self.options.downdelay != 0);
+        flags.set(BondFlags::ANNOUNCES, self.options.num_grat_arp != 0);
+        flags
     }
 
-    pub fn seated(&self) -> impl Iterator<Item = (Seat, &Seated)> {
-        Seat::all().filter_map(|seat| Some((seat, self.seats[seat.index()].as_ref()?)))
+    pub fn member(&self, index: MemberIndex) -> Option<&MemberLink> {
+        self.members[index.get()].as_ref()
+    }
+
+    pub fn snapshot(&self) -> BondSnapshot {
+        let mut links = Vec::new();
+        for MemberName { index, name, permanent_mac } in self.names.iter().cloned() {
+            let (speed, xdp) =
+                self.member(index).map_or((None, false), |it| (it.speed, it.has_xdp));
+            links.push(LinkStatus { name, permanent_mac, speed, xdp, ..LinkStatus::default() });
+        }
+        let status = BondStatus {
+            mode: "active-backup".to_owned(),
+            mac_policy: self.policy,
+            options: Some(self.options.clone()),
+            problems: self.problems.clone(),
+            links,
+            ..BondStatus::default()
+        };
+        let members = self.names.iter().map(|name| name.index).collect();
+        BondSnapshot { status, members, is_polled: self.needs_poll() }
+    }
+
+    pub fn present(&self) -> impl Iterator<Item = (MemberIndex, &MemberLink)> {
+        MemberIndex::all().filter_map(|index| Some((index, self.member(index)?)))
     }
 
     /// Whether only a poll sees a lost carrier in time. An uplink always is,
-    /// since news waits for RTNL, which every ADD on the node takes.
+    /// since events wait for RTNL, which every ADD on the node takes.
     pub fn needs_poll(&self) -> bool {
-        (self.seated().filter(|(_, member)| member.files.is_some()))
-            .any(|(_, member)| self.id.is_uplink() || !member.facts.is_reported_promptly())
+        (self.present().filter(|(_, member)| member.files.is_some()))
+            .any(|(_, member)| self.id.is_uplink() || !member.link.is_reported_promptly())
     }
 }

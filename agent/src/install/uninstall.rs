@@ -22,19 +22,19 @@ use weir_api::{
     text::Printable,
 };
 use weir_install::{PLUGIN, Setup, binary, conf_dir};
-use weir_net::{
+use weir_wiring::{
     link_record::LinkRecords,
     presence::{self, Presence},
 };
 
 use super::{CniDirs, clear, plugin_source};
 use crate::{
-    cli::Dirs,
-    sole::{self, SoleAgent},
+    dirs::Dirs,
+    lock::{self, InstanceLock},
 };
 
 /// Covers an agent's pod that is still being deleted.
-const AGENT_PATIENCE: Duration = Duration::from_secs(60);
+const AGENT_TIMEOUT: Duration = Duration::from_secs(60);
 /// How many bonded pods a refusal names.
 const NAMED: usize = 10;
 
@@ -83,14 +83,14 @@ pub fn uninstall(args: &UninstallArgs) -> Result<()> {
     let recorded = Setup::load(&dirs.state_dir).inspect_err(|error| eprintln!("warning: {error}"));
     let setup = args.cni.resolve(recorded.ok().flatten())?;
     let has_run = dirs.run_dir.exists() || dirs.bpf_dir.exists();
-    let sole = has_run.then(|| stop_agent(&dirs)).transpose()?;
+    let instance_lock = has_run.then(|| stop_agent(&dirs)).transpose()?;
 
     // The config goes first and the plugin last, so that a pod can start at
     // every moment.
     let mut failures = Failures::default();
     let may_be_called = setup.conf_dir.as_ref().is_some_and(|dir| restore(dir, &mut failures));
-    if let Some(sole) = &sole {
-        clear::pods(sole, &dirs, args.force, &mut failures);
+    if let Some(instance_lock) = &instance_lock {
+        clear::pods(instance_lock, &dirs, args.force, &mut failures);
     }
     for dir in setup.bin_dirs.iter().filter(|_| !args.keep_binary) {
         failures.note(remove_plugin(dir, may_be_called));
@@ -127,9 +127,9 @@ fn refuse_while_bonded(dirs: &Dirs) -> Result<()> {
 }
 
 /// A running agent would put everything back.
-fn stop_agent(dirs: &Dirs) -> Result<SoleAgent> {
+fn stop_agent(dirs: &Dirs) -> Result<InstanceLock> {
     let start = Instant::now();
-    while sole::is_running(dirs) && start.elapsed() < AGENT_PATIENCE {
+    while lock::is_running(dirs) && start.elapsed() < AGENT_TIMEOUT {
         let peer = UnixStream::connect(dirs.run().socket()).ok();
         let peer = peer.and_then(|socket| getsockopt(&socket, PeerCredentials).ok());
         // An agent in another PID namespace shows as 0, and is its owner's to stop.
@@ -139,7 +139,7 @@ fn stop_agent(dirs: &Dirs) -> Result<SoleAgent> {
         }
         thread::sleep(Duration::from_millis(200));
     }
-    SoleAgent::claim(dirs).context("nothing was removed")
+    InstanceLock::claim(dirs).context("nothing was removed")
 }
 
 /// Returns whether a config may still name the plugin.

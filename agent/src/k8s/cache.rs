@@ -8,13 +8,10 @@ use tokio::sync::{
 };
 use tracing::{info, warn};
 use weir_api::{names::PodName, status::KubernetesStatus, text::Printable};
+use weir_policy::cluster::{Cluster, PodInfo};
 
 use super::object::{Key, Kind, Object};
-use crate::{
-    cluster::{Cluster, PodFacts},
-    reconcile::Inbox,
-    view::View,
-};
+use crate::{controller::commands::ControllerHandle, status::store::StatusStore};
 
 /// The methods that change it say whether anything that Weir reads has changed.
 /// Most updates are to other fields.
@@ -74,7 +71,7 @@ impl WatchCache {
         &self.states[kind as usize].version
     }
 
-    pub fn pod(&self, name: &PodName, uid: Option<&str>) -> Option<&PodFacts> {
+    pub fn pod(&self, name: &PodName, uid: Option<&str>) -> Option<&PodInfo> {
         self.cluster.pods.get(name).filter(|pod| pod.is(uid))
     }
 
@@ -198,21 +195,26 @@ impl WatchCache {
     }
 }
 
-/// The cache as the tasks share it. It passes each change on to the reconciler
+/// The cache as the tasks share it. It passes each change on to the controller
 /// and to the status.
 pub struct SharedCache {
     cache: Sender<WatchCache>,
     /// Ends the pause of every watch that is waiting to try again.
     pub retry_now: Notify,
     node_name: String,
-    view: Arc<View>,
-    inbox: Inbox,
+    status: Arc<StatusStore>,
+    controller: ControllerHandle,
 }
 
 impl SharedCache {
-    pub fn new(saved: Cluster, node_name: String, view: Arc<View>, inbox: Inbox) -> Self {
+    pub fn new(
+        saved: Cluster,
+        node_name: String,
+        status: Arc<StatusStore>,
+        controller: ControllerHandle,
+    ) -> Self {
         let cache = Sender::new(WatchCache::new(saved));
-        let shared = Self { cache, retry_now: Notify::new(), node_name, view, inbox };
+        let shared = Self { cache, retry_now: Notify::new(), node_name, status, controller };
         shared.update(|_| false);
         shared
     }
@@ -225,19 +227,19 @@ impl SharedCache {
         self.cache.subscribe()
     }
 
-    /// `change` says whether the reconciler has anything new to learn. It hears
+    /// `change` says whether the controller has anything new to learn. It hears
     /// nothing until every kind is listed: pods without their Node could be
     /// enforced in observe mode, and without their namespaces go uncapped.
     pub fn update(&self, change: impl FnOnce(&mut WatchCache) -> bool) {
         self.cache.send_modify(|cache| {
             let was_connected = cache.is_connected();
             if change(cache) && cache.has_synced() {
-                self.inbox.set_cluster(cache.cluster.clone());
+                self.controller.set_cluster(cache.cluster.clone());
             }
             if cache.is_connected() && !was_connected {
                 info!(pods = cache.cluster.pods.len(), "connected to the API server");
             }
-            self.view.set_kubernetes(KubernetesStatus {
+            self.status.set_kubernetes(KubernetesStatus {
                 node: self.node_name.clone(),
                 connected: cache.is_connected(),
                 error: cache.error().map(str::to_owned),

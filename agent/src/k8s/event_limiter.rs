@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::view::Notice;
+use crate::status::events::PodEvent;
 
 /// A problem that is over sooner, as while a pod is set up or torn down, is none.
 const SETTLING: Duration = Duration::from_secs(1);
@@ -22,7 +22,7 @@ const MAX_PER_POD: usize = 64;
 pub struct EventLimiter(BTreeMap<String, PodBudget>);
 
 struct PodBudget {
-    entries: BTreeMap<Notice, Entry>,
+    entries: BTreeMap<PodEvent, Entry>,
     /// When the pod's whole burst is free again.
     refilled_at: Instant,
 }
@@ -38,31 +38,31 @@ struct Entry {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Due {
     pub uid: String,
-    pub notice: Notice,
+    pub event: PodEvent,
     /// How often it has happened.
     pub count: u32,
 }
 
 impl EventLimiter {
     /// Notes something that has happened once.
-    pub fn record(&mut self, uid: &str, notice: Notice, now: Instant) {
-        let entry = self.entry(uid, notice, now);
+    pub fn record(&mut self, uid: &str, event: PodEvent, now: Instant) {
+        let entry = self.entry(uid, event, now);
         entry.count += 1;
         entry.due.get_or_insert(now);
     }
 
     /// Notes all the problems that are active now.
-    pub fn set_active(&mut self, problems: &BTreeSet<(String, Notice)>, now: Instant) {
+    pub fn set_active(&mut self, problems: &BTreeSet<(String, PodEvent)>, now: Instant) {
         for (uid, budget) in &mut self.0 {
-            for (notice, entry) in budget.entries.iter_mut().filter(|(_, entry)| entry.is_active) {
-                if !problems.contains(&(uid.clone(), notice.clone())) {
+            for (event, entry) in budget.entries.iter_mut().filter(|(_, entry)| entry.is_active) {
+                if !problems.contains(&(uid.clone(), event.clone())) {
                     entry.is_active = false;
                     entry.due = None;
                 }
             }
         }
-        for (uid, notice) in problems {
-            let entry = self.entry(uid, notice.clone(), now);
+        for (uid, event) in problems {
+            let entry = self.entry(uid, event.clone(), now);
             if !entry.is_active {
                 entry.is_active = true;
                 entry.due = Some(now + SETTLING);
@@ -76,17 +76,17 @@ impl EventLimiter {
             self.0.iter().filter(|(_, budget)| budget.refilled_at <= now + SPACING * (BURST - 1));
         let entries =
             open.flat_map(|(uid, budget)| budget.entries.iter().map(move |entry| (uid, entry)));
-        let (uid, (notice, entry)) = entries
+        let (uid, (event, entry)) = entries
             .filter(|(_, (_, entry))| entry.due.is_some_and(|due| due <= now))
             .min_by_key(|(_, (_, entry))| entry.due)?;
         let count = entry.count + u32::from(entry.is_active);
-        Some(Due { uid: uid.clone(), notice: notice.clone(), count })
+        Some(Due { uid: uid.clone(), event: event.clone(), count })
     }
 
     pub fn sent(&mut self, due: &Due, now: Instant) {
         let Some(budget) = self.0.get_mut(&due.uid) else { return };
         budget.refilled_at = budget.refilled_at.max(now) + SPACING;
-        if let Some(entry) = budget.entries.get_mut(&due.notice) {
+        if let Some(entry) = budget.entries.get_mut(&due.event) {
             entry.count = due.count;
             entry.due = entry.is_active.then_some(now + REFRESH);
         }
@@ -96,17 +96,17 @@ impl EventLimiter {
         self.0.retain(|uid, _| exists(uid));
     }
 
-    fn entry(&mut self, uid: &str, notice: Notice, now: Instant) -> &mut Entry {
+    fn entry(&mut self, uid: &str, event: PodEvent, now: Instant) -> &mut Entry {
         let new = || PodBudget { entries: BTreeMap::new(), refilled_at: now };
         let entries = &mut self.0.entry(uid.to_owned()).or_insert_with(new).entries;
-        if entries.len() >= MAX_PER_POD && !entries.contains_key(&notice) {
+        if entries.len() >= MAX_PER_POD && !entries.contains_key(&event) {
             let stalest = entries.iter().min_by_key(|(_, entry)| entry.touched);
-            if let Some(stalest) = stalest.map(|(notice, _)| notice.clone()) {
+            if let Some(stalest) = stalest.map(|(event, _)| event.clone()) {
                 entries.remove(&stalest);
             }
         }
         let new = Entry { count: 0, due: None, is_active: false, touched: now };
-        let entry = entries.entry(notice).or_insert(new);
+        let entry = entries.entry(event).or_insert(new);
         entry.touched = now;
         entry
     }
@@ -115,11 +115,11 @@ impl EventLimiter {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::view::Reason;
+    use crate::status::events::EventReason;
 
-    fn notice(message: &str) -> Notice {
+    fn event(message: &str) -> PodEvent {
         let pod = "shop/web".parse().unwrap();
-        Notice { pod, reason: Reason::InvalidLimit, message: message.to_owned() }
+        PodEvent { pod, reason: EventReason::InvalidLimit, message: message.to_owned() }
     }
 
     /// Runs for an hour in steps of a second. Gives each Event's second and count.
@@ -142,7 +142,7 @@ mod tests {
         let sent = simulate(|limiter, second, now| {
             let messages = if second == 7 { &["lasting", "blip"][..] } else { &["lasting"] };
             limiter.set_active(
-                &messages.iter().map(|text| ("uid".into(), notice(text))).collect(),
+                &messages.iter().map(|text| ("uid".into(), event(text))).collect(),
                 now,
             );
         });
@@ -153,7 +153,7 @@ mod tests {
     fn a_flapping_link_is_counted_in_few_events() {
         let sent = simulate(|limiter, second, now| {
             if second < 600 {
-                limiter.record("uid", notice("switched"), now);
+                limiter.record("uid", event("switched"), now);
             }
         });
         assert_eq!(sent.len(), (BURST + 600 / 30) as usize);
@@ -163,9 +163,9 @@ mod tests {
     #[test]
     fn a_noisy_pod_is_limited_and_delays_no_other() {
         let sent = simulate(|limiter, second, now| {
-            limiter.record("noisy", notice(&second.to_string()), now);
+            limiter.record("noisy", event(&second.to_string()), now);
             if second == 1001 {
-                limiter.record("quiet", notice("once"), now);
+                limiter.record("quiet", event("once"), now);
             }
         });
         assert!(sent.len() <= (BURST + 3600 / 30 + 1) as usize && sent.contains(&(1001, 1)));

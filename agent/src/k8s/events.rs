@@ -27,7 +27,7 @@ use super::{
     client::{ApiClient, describe},
     event_limiter::{Due, EventLimiter},
 };
-use crate::view::View;
+use crate::status::store::StatusStore;
 
 const TICK: Duration = Duration::from_secs(1);
 /// The node's share of the API server. An uplink's switch concerns every pod.
@@ -37,8 +37,8 @@ const RETRY_WINDOW: Duration = Duration::from_secs(20);
 const MAX_MESSAGE_BYTES: usize = 1024;
 const COMPONENT: &str = "weir-agent";
 
-pub async fn report(api: ApiClient, view: Arc<View>, cache: Receiver<WatchCache>) {
-    let (mut limiter, mut notices) = (EventLimiter::default(), view.notices());
+pub async fn report(api: ApiClient, status: Arc<StatusStore>, cache: Receiver<WatchCache>) {
+    let (mut limiter, mut pod_events) = (EventLimiter::default(), status.pod_events());
     loop {
         sleep(TICK).await;
         let now = Instant::now();
@@ -46,19 +46,19 @@ pub async fn report(api: ApiClient, view: Arc<View>, cache: Receiver<WatchCache>
             let cache = cache.borrow();
             let pods = &cache.cluster.pods;
             loop {
-                match notices.try_recv() {
-                    Ok(notice) => {
-                        if let Some(pod) = pods.get(&notice.pod) {
-                            limiter.record(&pod.uid, notice, now);
+                match pod_events.try_recv() {
+                    Ok(event) => {
+                        if let Some(pod) = pods.get(&event.pod) {
+                            limiter.record(&pod.uid, event, now);
                         }
                     }
                     Err(TryRecvError::Lagged(_)) => {}
                     Err(TryRecvError::Empty | TryRecvError::Closed) => break,
                 }
             }
-            let active = view.complaints().into_iter().filter_map(|(uid, notice)| {
-                let pod = pods.get(&notice.pod).filter(|pod| pod.is(uid.as_deref()))?;
-                (!pod.is_terminating).then(|| (pod.uid.clone(), notice))
+            let active = status.pod_warnings().into_iter().filter_map(|(uid, event)| {
+                let pod = pods.get(&event.pod).filter(|pod| pod.is(uid.as_deref()))?;
+                (!pod.is_terminating).then(|| (pod.uid.clone(), event))
             });
             limiter.set_active(&active.collect(), now);
             let uids: BTreeSet<_> = pods.values().map(|pod| pod.uid.as_str()).collect();
@@ -75,7 +75,7 @@ async fn send_due(api: &ApiClient, limiter: &mut EventLimiter, now: Instant) {
     for _ in 0..EVENTS_PER_TICK {
         let Some(due) = limiter.next(now) else { return };
         if let Err(error) = send(api, &due).await {
-            warn!(pod = %due.notice.pod, "cannot send an Event: {}", Printable(&describe(&error)));
+            warn!(pod = %due.event.pod, "cannot send an Event: {}", Printable(&describe(&error)));
             // One that is refused would be refused again, and hold up the rest.
             if !matches!(&error, kube::Error::Api(status) if status.code < 429) {
                 return sleep(full_jitter(RETRY_WINDOW)).await;
@@ -86,9 +86,9 @@ async fn send_due(api: &ApiClient, limiter: &mut EventLimiter, now: Instant) {
 }
 
 async fn send(api: &ApiClient, due: &Due) -> kube::Result<()> {
-    let Due { uid, notice, count } = due;
-    let (pod, reason) = (&notice.pod, notice.reason.as_str());
-    let name = event_name(&pod.name, uid, reason, &notice.message);
+    let Due { uid, event, count } = due;
+    let (pod, reason) = (&event.pod, event.reason.as_str());
+    let name = event_name(&pod.name, uid, reason, &event.message);
     let now = Timestamp::now().strftime("%Y-%m-%dT%H:%M:%SZ").to_string();
 
     let resource = ApiResource::erase::<Event>(&());
@@ -99,7 +99,7 @@ async fn send(api: &ApiClient, due: &Due) -> kube::Result<()> {
         },
         "type": "Warning",
         "reason": reason,
-        "message": notice.message[..notice.message.floor_char_boundary(MAX_MESSAGE_BYTES)],
+        "message": event.message[..event.message.floor_char_boundary(MAX_MESSAGE_BYTES)],
         "source": {"component": COMPONENT, "host": api.node_name},
         "reportingComponent": COMPONENT,
         "reportingInstance": api.node_name,

@@ -1,13 +1,14 @@
 //! Getting a new pod, its namespace and the Node into the cache before its ADD
 //! goes on. The kubelet saw the pod earlier, so they are nearly always there.
 
+use backon::Retryable;
 use std::{
     collections::BTreeMap,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
-use backon::{ConstantBuilder, Retryable};
+use backon::ConstantBuilder;
 use futures_util::future::join_all;
 use tokio::time::{Instant, timeout, timeout_at};
 use tracing::warn;
@@ -43,7 +44,7 @@ impl Lookup {
         Self { api, cache, deadlines: Mutex::default() }
     }
 
-    /// Returns once the reconciler has been sent what the API server has for this
+    /// Returns once the controller has been sent what the API server has for this
     /// pod, or the server has failed to say. What comes later is applied then.
     pub async fn catch_up(&self, pod: &PodName, uid: Option<&str>) {
         let is_covered =
@@ -83,7 +84,7 @@ impl Lookup {
         if self.cache.borrow().has_synced() {
             return;
         }
-        // The reconciler hears nothing before the first lists.
+        // The controller hears nothing before the first lists.
         if fetched.contains(&false) {
             self.wait_for(|cache| cache.has_synced() || cache.error().is_some()).await;
         } else {

@@ -10,8 +10,7 @@ use weir_api::{
     interfaces,
     names::PodName,
 };
-
-use crate::cluster::PodFacts;
+use weir_policy::cluster::PodInfo;
 
 /// On the mirror of a static pod: the UID under which the kubelet runs it.
 const MIRROR: &str = "kubernetes.io/config.mirror";
@@ -100,14 +99,14 @@ impl Object {
         PodName { namespace, name }
     }
 
-    pub fn into_pod(self) -> PodFacts {
+    pub fn into_pod(self) -> PodInfo {
         let mut addresses = Vec::new();
         if !self.status.is_address_stale() {
             addresses.extend(
                 self.status.pod_ips.iter().filter_map(|pod_ip| pod_ip.ip.parse::<IpAddr>().ok()),
             );
         }
-        PodFacts {
+        PodInfo {
             addresses,
             host_network: self.spec.host_network,
             is_terminating: self.metadata.is_terminating,

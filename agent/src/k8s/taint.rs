@@ -13,21 +13,21 @@ use super::{
     cache::WatchCache,
     client::{ApiClient, describe},
 };
-use crate::view::View;
+use crate::status::store::StatusStore;
 
 const POLL: Duration = Duration::from_millis(100);
 
 pub async fn remove_when_ready(
     api: ApiClient,
     key: String,
-    view: Arc<View>,
+    status: Arc<StatusStore>,
     mut cache: Receiver<WatchCache>,
 ) {
     // Without the namespaces, their caps would not hold for the first pods.
     if cache.wait_for(WatchCache::has_synced).await.is_err() {
         return;
     }
-    while !view.is_ready() {
+    while !status.is_ready() {
         sleep(POLL).await;
     }
     let mut windows = WINDOWS.build();

@@ -5,56 +5,50 @@ use weir_api::{
     record::{Kind, Phase, Record, RecordLimits},
 };
 
-use super::Add;
+use super::{Add, extra};
 use crate::{
     agent::Need,
     detach::{Unreleased, detach_children},
     error::{Code, Result, warn},
 };
 
-impl Add<'_> {
-    pub(super) fn chained(&self) -> Result<()> {
-        if self.sandbox.link(&self.key)?.is_none() {
-            return Err(Code::ENVIRONMENT.because(format_args!(
-                "CNI_IFNAME: there is no interface \"{}\" in {:?}",
-                self.key.interface, self.sandbox.reference.path
-            )));
-        }
-        let run_dir = &self.call.config.run_dir;
-        let mut record = Record { phase: Phase::Ready, ..self.record(Kind::Chained)? };
-        let need = self.need(&record);
-        // The earlier plugin may be Weir too, as in a chain of bond and bandwidth.
-        let earlier = run_dir.load_record(self.key.id()).map_err(warn).ok().flatten();
-        let earlier = earlier.filter(|earlier| {
-            (earlier.netns.cookie == record.netns.cookie && earlier.phase == Phase::Ready)
-                && earlier.kind != Kind::Adopted
-        });
-        if let Some(earlier) = &earlier {
-            let children =
-                if earlier.children.is_empty() { &record } else { earlier }.children.clone();
-            record = Record {
-                limits: merge(record.limits, &earlier.limits),
-                children,
-                ..earlier.clone()
-            };
-        }
-        let has_extras = earlier.as_ref().is_some_and(|earlier| !earlier.children.is_empty());
-        match earlier {
-            Some(_) => run_dir.save_record(&record)?,
-            None => self.save(&record, &[]).inspect_err(|_| self.remove_link_record())?,
-        }
-        let extras = |()| if has_extras { Ok(()) } else { self.add_extras() };
-        self.agent.apply(record.id(), need).and_then(extras).inspect_err(|_| match &earlier {
-            None => self.undo(None),
-            Some(earlier) => {
-                if !has_extras {
-                    detach_children(run_dir, self.agent, &record, Unreleased::Forget);
-                }
-                run_dir.save_record(earlier).unwrap_or_else(warn);
-                self.agent.apply(record.id(), Need::None).unwrap_or_else(warn);
-            }
-        })
+pub(super) fn chained(add: &Add<'_>) -> Result<()> {
+    if add.sandbox.link(&add.key)?.is_none() {
+        return Err(Code::ENVIRONMENT.because(format_args!(
+            "CNI_IFNAME: there is no interface \"{}\" in {:?}",
+            add.key.interface, add.sandbox.reference.path
+        )));
     }
+    let run_dir = &add.call.config.run_dir;
+    let mut record = Record { phase: Phase::Ready, ..add.record(Kind::Chained)? };
+    let need = add.need(&record);
+    // The earlier plugin may be Weir too, as in a chain of bond and bandwidth.
+    let earlier = run_dir.load_record(add.key.id()).map_err(warn).ok().flatten();
+    let earlier = earlier.filter(|earlier| {
+        (earlier.netns.cookie == record.netns.cookie && earlier.phase == Phase::Ready)
+            && earlier.kind != Kind::Adopted
+    });
+    if let Some(earlier) = &earlier {
+        let children = if earlier.children.is_empty() { &record } else { earlier }.children.clone();
+        record =
+            Record { limits: merge(record.limits, &earlier.limits), children, ..earlier.clone() };
+    }
+    let has_extras = earlier.as_ref().is_some_and(|earlier| !earlier.children.is_empty());
+    match earlier {
+        Some(_) => run_dir.save_record(&record)?,
+        None => add.save(&record, &[]).inspect_err(|_| add.remove_link_record())?,
+    }
+    let extras = |()| if has_extras { Ok(()) } else { extra::add_extras(add) };
+    add.agent.apply(record.id(), need).and_then(extras).inspect_err(|_| match &earlier {
+        None => add.undo(None),
+        Some(earlier) => {
+            if !has_extras {
+                detach_children(run_dir, add.agent, &record, Unreleased::Forget);
+            }
+            run_dir.save_record(earlier).unwrap_or_else(warn);
+            add.agent.apply(record.id(), Need::None).unwrap_or_else(warn);
+        }
+    })
 }
 
 /// Where both entries of a chain set something, the later one wins.

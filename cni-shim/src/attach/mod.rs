@@ -8,6 +8,7 @@ mod uplink;
 
 use std::time::SystemTime;
 
+use nix::errno::Errno;
 use weir_api::{
     bond::BondRecord,
     interfaces::ExtraInterface,
@@ -15,10 +16,12 @@ use weir_api::{
     record::{Kind, NetnsRef, Phase, Record},
 };
 use weir_net::{
-    claim::Claim,
-    link::Link,
-    link_record::{LinkRecord, LinkRecords},
+    link::{self, Link},
     netns::Netns,
+};
+use weir_wiring::{
+    claim::Claim,
+    link_record::{LinkRecord, LinkRecords},
 };
 
 use crate::{
@@ -44,7 +47,10 @@ impl Sandbox {
         let path = call.environment.netns()?;
         let unusable = |error| Code::ENVIRONMENT.because(format!("CNI_NETNS: {path:?}: {error}"));
         let netns = Netns::open(&path).map_err(unusable)?;
-        let cookie = netns.cookie().map_err(unusable)?;
+        // EINVAL is for a file that is no network namespace. Any other error is the node's.
+        let cookie = netns.cookie().map_err(|error| {
+            if error.is(Errno::EINVAL) { unusable(error) } else { error.into() }
+        })?;
         let overridden = call.environment.text("CNI_NETNS_OVERRIDE").to_ascii_lowercase();
         if !matches!(overridden.as_str(), "1" | "true") && cookie == Netns::current()?.cookie()? {
             return Err(Code::HOST_NAMESPACE
@@ -54,7 +60,7 @@ impl Sandbox {
     }
 
     pub fn link(&self, key: &Key) -> Result<Option<Link>> {
-        Ok(self.netns.netlink()?.link_by_name(key.interface.as_str())?)
+        Ok(link::by_name(&self.netns.netlink()?, key.interface.as_str())?)
     }
 }
 
@@ -80,22 +86,37 @@ pub fn add(call: &Call<'_>) -> Result<String> {
         }));
     }
     call.environment.netns()?;
+    let prev_result = prev_result.unwrap_or_default();
+    let asks_for_limit = shows_limit(&config.limits.for_record(key.is_primary()));
     let sandbox = Sandbox::open(call);
     // The stock plugin looks at nothing unless there is a limit.
     if config.role == Role::Bandwidth
-        && !shows_limit(&config.limits.for_record(key.is_primary()))
+        && !asks_for_limit
         && !sandbox.as_ref().is_ok_and(|sandbox| matches!(sandbox.link(&key), Ok(Some(_))))
     {
-        return Ok(prev_result.unwrap_or_default());
+        return Ok(prev_result);
     }
-    let (sandbox, agent) = (&sandbox?, &Agent::new(&config.run_dir));
+    let agent = &Agent::new(&config.run_dir);
     let extras = &extra::plan(call, &key, agent)?;
-    let add = Add { call, key, sandbox, agent, extras };
-    match &config.wiring {
-        Wiring::Chained => add.chained().map(|()| prev_result.unwrap_or_default()),
-        Wiring::Routed(interface) => add.routed(*interface),
-        Wiring::Bonded(bond, interface) => add.bonded(bond, *interface),
-        Wiring::Uplink(uplink, vlan, interface) => add.on_uplink(uplink, *vlan, *interface),
+    let outcome = sandbox.and_then(|sandbox| {
+        let add = &Add { call, key, sandbox: &sandbox, agent, extras };
+        match &config.wiring {
+            Wiring::Chained => chained::chained(add).map(|()| prev_result.clone()),
+            Wiring::Routed(interface) => routed::routed(add, *interface),
+            Wiring::Bonded(bond, interface) => bonded::bonded(add, bond, *interface),
+            Wiring::Uplink(uplink, vlan, interface) => {
+                uplink::on_uplink(add, uplink, *vlan, *interface)
+            }
+        }
+    });
+    let asks_for_nothing =
+        chained && !asks_for_limit && extras.is_empty() && !call.requires_agent();
+    match outcome {
+        Err(error) if asks_for_nothing && error.code.is_weirs_own() => {
+            warn(format_args!("the pod starts without Weir: {error}"));
+            Ok(prev_result)
+        }
+        other => other,
     }
 }
 
@@ -178,7 +199,7 @@ impl Add<'_> {
         wire: impl FnOnce(&mut Record) -> Result<T>,
     ) -> Result<T> {
         self.save(&record, claims).inspect_err(|_| self.remove_link_record())?;
-        (wire(&mut record).and_then(|outcome| self.add_extras().map(|()| outcome)))
+        (wire(&mut record).and_then(|outcome| extra::add_extras(self).map(|()| outcome)))
             .inspect_err(|_| self.undo(lease))
     }
 

@@ -1,9 +1,9 @@
 //! A veth pair of our own, routed by the host.
 
 use weir_api::record::Kind;
-use weir_net::{
+use weir_wiring::{
+    addressing,
     veth::{self, InnerEnd},
-    wiring,
 };
 
 use super::Add;
@@ -13,21 +13,19 @@ use crate::{
     result::{self, Outcome},
 };
 
-impl Add<'_> {
-    pub(super) fn routed(&self, Interface { mtu, mac }: Interface) -> Result<String> {
-        let (id, netns) = (self.key.id(), &self.sandbox.netns);
-        let record = self.record(Kind::Routed { host_interface: veth::outer_name(id) })?;
-        let lease = self.call.lease(&self.key)?;
-        self.make_way(lease.as_ref())?;
-        self.transact(record, &[], lease.as_ref(), |record| {
-            let mut allocation = self.allocate(lease.as_ref())?;
-            let inner = InnerEnd { netns, name: &self.key.interface, mac, mtu };
-            let pair = wiring::routed(id, inner, &allocation.addressing)?;
-            self.hand_over(record, &[])?;
-            allocation.dns = result::dns(&self.call.document.root).or(allocation.dns);
-            let sandbox = &self.sandbox.reference.path;
-            Outcome { host_end: Some(pair.host), interface: pair.pod, sandbox, allocation }
-                .render(self.call.config.version)
-        })
-    }
+pub(super) fn routed(add: &Add<'_>, Interface { mtu, mac }: Interface) -> Result<String> {
+    let (id, netns) = (add.key.id(), &add.sandbox.netns);
+    let record = add.record(Kind::Routed { host_interface: veth::outer_name(id) })?;
+    let lease = add.call.lease(&add.key)?;
+    add.make_way(lease.as_ref())?;
+    add.transact(record, &[], lease.as_ref(), |record| {
+        let mut allocation = add.allocate(lease.as_ref())?;
+        let inner = InnerEnd { netns, name: &add.key.interface, mac, mtu };
+        let pair = addressing::routed(id, inner, &allocation.addressing)?;
+        add.hand_over(record, &[])?;
+        allocation.dns = result::dns(&add.call.document.root).or(allocation.dns);
+        let sandbox = &add.sandbox.reference.path;
+        Outcome { host_end: Some(pair.host), interface: pair.pod, sandbox, allocation }
+            .render(add.call.config.version)
+    })
 }

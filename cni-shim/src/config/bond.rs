@@ -6,7 +6,7 @@ use weir_api::{
     json::{Object, Result, Value},
     names::IfName,
 };
-use weir_net::bond::{DriverOptions, HashPolicy, LacpRate, Mode};
+use weir_wiring::bond::{DriverOptions, HashPolicy, LacpRate, Mode};
 
 const DEFAULT_MIIMON: u32 = 100;
 

@@ -1,16 +1,24 @@
 //! CHECK: is the attachment still what ADD made?
 
+use std::path::PathBuf;
+
 use weir_api::{
     json::Value,
     record::{Kind, Phase, Record},
 };
-use weir_net::{link::Link, netlink::Netlink};
+use weir_net::{
+    address,
+    link::{self, Link},
+    netlink::Netlink,
+    netns::Netns,
+};
 
 use super::Call;
 use crate::{
     agent::{Agent, Need},
     attach::Sandbox,
     config::Role,
+    env::Key,
     error::{Code, Result},
     ipam,
     result::MAX_ADDRESSES,
@@ -18,8 +26,14 @@ use crate::{
 
 pub fn check(call: &Call<'_>) -> Result<()> {
     let key = call.environment.key()?;
-    let sandbox = Sandbox::open(call)?;
     let run_dir = &call.config.run_dir;
+    // ADD may have let the pod start without Weir, or Weir may have been uninstalled
+    // since. The interface is the earlier plugin's, which checks it too.
+    if !call.document.may_wire() && !run_dir.record(key.id()).exists() && has_interface(call, &key)
+    {
+        return Ok(());
+    }
+    let sandbox = Sandbox::open(call)?;
     let record = run_dir.load_record(key.id())?.filter(|record| {
         record.phase == Phase::Ready && record.netns.cookie == sandbox.reference.cookie
     });
@@ -42,22 +56,29 @@ pub fn check(call: &Call<'_>) -> Result<()> {
         if let Some(config) = call.document.ipam()? {
             let plugin = ipam::find(call.environment, &config, call.document.text)?;
             let lease = ipam::lease(&key, plugin);
-            weir_net::ipam::call(&lease, "CHECK", Some(&sandbox.reference.path))?;
+            weir_wiring::ipam::call(&lease, "CHECK", Some(&sandbox.reference.path))?;
         }
     }
     let need = if call.requires_agent() { Need::Required } else { Need::None };
     Agent::new(run_dir).apply(key.id(), need)
 }
 
+/// It needs nothing that an old kernel lacks.
+fn has_interface(call: &Call<'_>, key: &Key) -> bool {
+    let find =
+        |path: PathBuf| link::by_name(&Netns::open(&path)?.netlink()?, key.interface.as_str());
+    matches!(call.environment.netns().map(find), Ok(Ok(Some(_))))
+}
+
 fn check_links(record: &Record, link: &Link) -> Result<()> {
     let mut links = vec![link.clone()];
     if let Kind::Routed { host_interface } = &record.kind {
-        let host_end = Netlink::open()?.link_by_name(host_interface.as_str())?;
+        let host_end = link::by_name(&Netlink::open()?, host_interface.as_str())?;
         links.push(
             host_end.ok_or_else(|| Code::DRIFT.because(format!("{host_interface} is gone")))?,
         );
     }
-    match links.iter().find(|link| !link.up) {
+    match links.iter().find(|link| !link.is_up()) {
         Some(link) => Err(Code::DRIFT.because(format_args!("{} is down", link.name))),
         None => Ok(()),
     }
@@ -67,7 +88,7 @@ fn check_links(record: &Record, link: &Link) -> Result<()> {
 fn check_addresses(call: &Call<'_>, sandbox: &Sandbox, link: &Link) -> Result<()> {
     let result = call.document.root.object("prevResult")?;
     let interfaces = result.list("interfaces", MAX_ADDRESSES, Value::object)?;
-    let present = sandbox.netns.netlink()?.addresses()?;
+    let present = address::list(&sandbox.netns.netlink()?)?;
     for ip in result.list("ips", MAX_ADDRESSES, Value::object)? {
         let owner = ip.get("interface").and_then(|it| interfaces.get(it.whole()? as usize));
         if owner.and_then(|it| it.get("name")).is_some_and(|name| name.scalar() != link.name) {

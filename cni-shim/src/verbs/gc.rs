@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use weir_api::{json::Value, lease::Leases, paths::BpfDir, record::Kind};
-use weir_net::teardown;
+use weir_wiring::teardown;
 
 use super::Call;
 use crate::{
@@ -50,7 +50,7 @@ pub fn gc(call: &Call<'_>) -> Result<()> {
         teardown::release_lease(&leases, lease.id()).unwrap_or_else(warn);
     }
     if let Some(plugin) = plugin? {
-        weir_net::ipam::run(&plugin, "GC", &[])?;
+        weir_wiring::ipam::run(&plugin, "GC", &[])?;
     }
     Ok(())
 }

@@ -100,7 +100,7 @@ fn status(call: &Call<'_>) -> Result<()> {
         Agent::new(&call.config.run_dir).probe()?;
     }
     if let Some(plugin) = call.ipam()? {
-        weir_net::ipam::run(&plugin, "STATUS", &[])?;
+        weir_wiring::ipam::run(&plugin, "STATUS", &[])?;
     }
     Ok(())
 }

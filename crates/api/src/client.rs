@@ -26,8 +26,8 @@ pub enum ClientError {
     Garbled(serde_json::Error),
 }
 
-/// Sends one request and waits up to `timeout` for the reply. It does not
-/// retry.
+/// Sends one request and waits for the reply, unless the agent is silent for
+/// `timeout`. It does not retry.
 pub fn call<T: DeserializeOwned>(
     run_dir: &RunDir,
     request: Request,

@@ -7,6 +7,7 @@ pub mod bond;
 pub mod bond_keys;
 pub mod bond_status;
 pub mod client;
+pub mod condition;
 pub mod file;
 pub mod interfaces;
 pub mod json;

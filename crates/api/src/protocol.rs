@@ -1,4 +1,7 @@
 //! The agent's socket: one line of JSON in, one line out.
+//!
+//! While the agent works on a request of the CNI plugin, it sends a space now and
+//! then, ahead of the reply. So a caller's timeout runs out only on a silent agent.
 
 use serde::{Deserialize, Serialize};
 
@@ -112,6 +115,13 @@ pub enum Reply<T> {
 pub struct Refusal {
     pub kind: RefusalKind,
     pub message: String,
+}
+
+impl Refusal {
+    /// The agent tried and failed. The message includes the error's causes.
+    pub fn failed(error: impl std::fmt::Display) -> Self {
+        RefusalKind::Failed.because(format!("{error:#}"))
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

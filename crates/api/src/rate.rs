@@ -3,33 +3,9 @@
 use std::{fmt, ops, str::FromStr};
 
 use serde::{Deserialize, Deserializer, Serialize, de};
+pub use weir_dataplane::Direction;
 
 use crate::{quantity, text::Quoted};
-
-/// A direction, from the pod's side.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Direction {
-    Ingress,
-    Egress,
-}
-
-impl Direction {
-    pub const BOTH: [Self; 2] = [Self::Ingress, Self::Egress];
-
-    pub const fn as_str(self) -> &'static str {
-        match self {
-            Self::Ingress => "ingress",
-            Self::Egress => "egress",
-        }
-    }
-}
-
-impl fmt::Display for Direction {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.as_str())
-    }
-}
 
 /// One value for each direction.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,11 +1,12 @@
 //! What the agent reports. `weirctl -o json` prints these types, so a field
 //! may be added but never renamed or removed.
 
-use std::{fmt, path::PathBuf};
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    condition::Condition,
     names::{AttachmentId, ContainerId, IfName, NetworkName, PodName},
     node_config::Mode,
     rate::{Burst, Direction, Rate},
@@ -15,7 +16,8 @@ use crate::{
 #[serde(rename_all = "camelCase")]
 pub struct NodeStatus {
     pub version: String,
-    /// Whether every record found at start-up has been applied.
+    /// Whether every record found at start-up has been applied, and at least one
+    /// attachment works, if there are any.
     pub ready: bool,
     pub mode: Mode,
     pub bypass: bool,
@@ -31,6 +33,9 @@ pub struct NodeStatus {
     /// What an operator should look at: a refused node config, a damaged
     /// record, a limit that is invalid or not enforced.
     pub problems: Vec<String>,
+    /// The same problems, each with its reason. Release 0.1.0 sends none.
+    #[serde(default)]
+    pub conditions: Vec<Condition>,
 }
 
 /// The agent's watch of the API server.
@@ -44,16 +49,18 @@ pub struct KubernetesStatus {
 }
 
 /// The qdisc that releases packets at their departure times.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Pacer {
     Fq,
     /// For kernels without `sch_fq`.
     Htb,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum AttachMethod {
     Tcx,
     /// For kernels without tcx.
@@ -86,6 +93,9 @@ pub struct AttachmentStatus {
     pub egress: DirectionStatus,
     /// Why the agent cannot serve this interface at all.
     pub error: Option<String>,
+    /// All that is wrong with it. Release 0.1.0 sends none.
+    #[serde(default)]
+    pub conditions: Vec<Condition>,
 }
 
 impl AttachmentStatus {
@@ -165,8 +175,9 @@ impl Drops {
 
 /// Where a limit comes from, highest rank first. A cap replaces any but the
 /// first.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum LimitSource {
     Weirctl,
     Config,
@@ -176,16 +187,3 @@ pub enum LimitSource {
     NamespaceCap,
     NodeCap,
 }
-
-/// Displays an enum as its JSON name.
-macro_rules! display_as_stored {
-    ($($name:ty),+) => {$(
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                self.serialize(f)
-            }
-        }
-    )+};
-}
-
-display_as_stored!(Pacer, AttachMethod, LimitSource);

@@ -2,7 +2,7 @@
 
 #![cfg_attr(target_arch = "bpf", expect(unsafe_code, reason = "BPF has no usable atomic types"))]
 
-pub use imp::{Racy, Word};
+pub use imp::{AtomicWord, Racy};
 
 #[cfg(target_arch = "bpf")]
 mod imp {
@@ -35,9 +35,9 @@ mod imp {
 
     /// A number whose updates are never lost.
     #[repr(transparent)]
-    pub struct Word(Racy<u64>);
+    pub struct AtomicWord(Racy<u64>);
 
-    impl Word {
+    impl AtomicWord {
         #[inline(always)]
         pub fn get(&self) -> u64 {
             self.0.get()
@@ -75,9 +75,9 @@ mod imp {
     /// A number whose updates are never lost.
     #[derive(Debug, Default)]
     #[repr(transparent)]
-    pub struct Word(AtomicU64);
+    pub struct AtomicWord(AtomicU64);
 
-    impl Word {
+    impl AtomicWord {
         pub const fn new(value: u64) -> Self {
             Self(AtomicU64::new(value))
         }

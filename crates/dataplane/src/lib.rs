@@ -4,9 +4,13 @@
 #![no_std]
 #![cfg_attr(target_arch = "bpf", feature(core_intrinsics), allow(internal_features))]
 
+mod abi;
 pub mod bond;
 pub mod cell;
+mod direction;
 pub mod maps;
 pub mod shaper;
 pub mod time;
 pub mod wire;
+
+pub use self::direction::Direction;

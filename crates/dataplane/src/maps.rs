@@ -1,12 +1,11 @@
 //! The pinned maps: their names, keys and values.
 //!
-//! They outlive the agent and are reopened by later releases. Any change to a
-//! layout here, or to one that it contains, needs a new [`LAYOUT_VERSION`] and
-//! a migration.
+//! They outlive the agent and are reopened by other releases, older and newer. So
+//! their layouts are frozen, and new state goes in newly named maps.
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::shaper::Shape;
+use crate::{Direction, shaper::ShaperConfig};
 
 pub const LAYOUT_VERSION: u32 = 1;
 /// The most attachments on one node.
@@ -24,11 +23,11 @@ pub const HOOKS: &str = "HOOKS";
 pub const OWNERS: &str = "OWNERS";
 /// Array: a [`Slot`] to its [`Attachment`].
 pub const ATTACHMENTS: &str = "ATTACHMENTS";
-/// Per-CPU array: a [`Slot`] to its [`Volume`], by [`Way`]. Every packet finds
+/// Per-CPU array: a [`Slot`] to its [`Volume`], by [`Direction`]. Every packet finds
 /// it, which is quicker in an array; the larger [`COUNTERS`] would waste memory
 /// in one.
 pub const VOLUMES: &str = "VOLUMES";
-/// Per-CPU hash: a [`Slot`] to its [`Counters`], by [`Way`].
+/// Per-CPU hash: a [`Slot`] to its [`Counters`], by [`Direction`].
 pub const COUNTERS: &str = "COUNTERS";
 /// Array: [`Slot::shaper`] to its [`crate::shaper::State`].
 pub const SHAPERS: &str = "SHAPERS";
@@ -58,16 +57,9 @@ impl Slot {
     pub const CB_INDEX: usize = 4;
 
     #[inline(always)]
-    pub const fn shaper(self, way: Way) -> u32 {
-        self.0.wrapping_mul(2) | way as u32
+    pub const fn shaper(self, direction: Direction) -> u32 {
+        self.0.wrapping_mul(2) | direction as u32
     }
-}
-
-/// A direction, from the pod's side, as an index.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Way {
-    Ingress = 0,
-    Egress = 1,
 }
 
 /// Where a TC program runs. The number is its index in [`HOOKS`].
@@ -142,8 +134,8 @@ pub struct Owner {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Attachment {
-    /// By [`Way`].
-    pub shapes: [Shape; 2],
+    /// By [`Direction`].
+    pub shapers: [ShaperConfig; 2],
     /// The ifb that queues ingress in the pod, or 0.
     pub ifb: u32,
     pub flags: Flags,
@@ -153,23 +145,15 @@ pub struct Attachment {
 #[repr(transparent)]
 pub struct Flags(u32);
 
-impl Flags {
-    /// [`Hook::HostIn`] runs, so it counts egress and reports what the queue
-    /// has released.
-    pub const HOST_IN: Self = Self(1);
-    /// [`Hook::HostOut`] runs, so its mark on a packet can be believed.
-    pub const HOST_OUT: Self = Self(2);
-    /// [`UNSHAPED`] has entries for this attachment.
-    pub const UNSHAPED: Self = Self(4);
-
-    #[inline(always)]
-    pub const fn has(self, flag: Self) -> bool {
-        self.0 & flag.0 != 0
-    }
-
-    #[must_use]
-    pub const fn with(self, flag: Self, on: bool) -> Self {
-        Self(if on { self.0 | flag.0 } else { self.0 & !flag.0 })
+bitflags::bitflags! {
+    impl Flags: u32 {
+        /// [`Hook::HostIn`] runs, so it counts egress and reports what the queue
+        /// has released.
+        const HOST_IN = 1;
+        /// The link has a host end, so [`Hook::HostOut`]'s tag can be believed.
+        const HOST_OUT = 2;
+        /// [`UNSHAPED`] has entries for this attachment.
+        const UNSHAPED = 4;
     }
 }
 

@@ -27,9 +27,9 @@ impl Instant {
 /// A signed length of time.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
 #[repr(transparent)]
-pub struct Span(pub i64);
+pub struct Ticks(pub i64);
 
-impl Span {
+impl Ticks {
     pub const ZERO: Self = Self(0);
     /// The longest packet that [`Self::to_send`] is exact for. BIG TCP stops at
     /// half of it.
@@ -74,7 +74,7 @@ impl Span {
 
     /// Divides by 2 to the `power`. BPF has no signed division.
     #[inline(always)]
-    pub const fn halved(self, power: u32) -> Self {
+    pub const fn shifted_right(self, power: u32) -> Self {
         Self(self.0 >> power)
     }
 
@@ -99,5 +99,5 @@ macro_rules! wrapping {
     )+};
 }
 
-wrapping!(Add, add, wrapping_add: Instant, Span => Instant; Span, Span => Span;);
-wrapping!(Sub, sub, wrapping_sub: Instant, Span => Instant; Instant, Instant => Span; Span, Span => Span;);
+wrapping!(Add, add, wrapping_add: Instant, Ticks => Instant; Ticks, Ticks => Ticks;);
+wrapping!(Sub, sub, wrapping_sub: Instant, Ticks => Instant; Instant, Instant => Ticks; Ticks, Ticks => Ticks;);

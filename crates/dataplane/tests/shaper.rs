@@ -2,15 +2,16 @@
 
 use proptest::{prelude::*, test_runner::RngSeed};
 use weir_dataplane::{
-    maps::{DropReason, Way},
-    shaper::{Flows, Pacer, Packet, Release, Shape, State, Verdict},
-    time::{Instant, Span},
+    Direction,
+    maps::DropReason,
+    shaper::{Flows, Pacer, Packet, Release, ShaperConfig, State, Verdict},
+    time::{Instant, Ticks},
 };
 
 const FRAME: u32 = 1514;
 
 struct Shaper {
-    shape: Shape,
+    config: ShaperConfig,
     state: State,
     flows: Box<Flows>,
     now: Instant,
@@ -23,9 +24,9 @@ struct Shaper {
 }
 
 impl Shaper {
-    fn new(way: Way, rate: u64) -> Self {
+    fn new(direction: Direction, rate: u64) -> Self {
         Self {
-            shape: Shape::new(way, rate, None, 1500, Pacer::FQ),
+            config: ShaperConfig::new(direction, rate, None, 1500, Pacer::FQ),
             state: State::default(),
             flows: Box::default(),
             now: Instant::from_nanos(1 << 40),
@@ -38,7 +39,7 @@ impl Shaper {
 
     /// Lets the time pass that `bytes` take.
     fn idle(&mut self, bytes: u32) {
-        self.now = self.now + self.shape.cost(bytes);
+        self.now = self.now + self.config.cost(bytes);
     }
 
     fn offer(&mut self, flow: u32, bytes: u32) -> Verdict {
@@ -50,11 +51,11 @@ impl Shaper {
             self.marks += usize::from(self.takes_marks);
             self.takes_marks
         };
-        let verdict = if self.shape.admit_idle(&self.state, bytes, Release::OnTime, self.now) {
+        let verdict = if self.config.admit_idle(&self.state, bytes, Release::OnTime, self.now) {
             self.skips += 1;
-            Verdict::Bulk(Span::ZERO)
+            Verdict::Bulk(Ticks::ZERO)
         } else {
-            self.shape.decide(&self.state, &self.flows, packet, Release::OnTime, self.now, mark)
+            self.config.decide(&self.state, &self.flows, packet, Release::OnTime, self.now, mark)
         };
         match verdict {
             Verdict::Sparse => self.sent.push((flow, self.now, bytes)),
@@ -67,7 +68,7 @@ impl Shaper {
     /// What has been passed, over what the rate carries up to the last departure.
     fn load_since(&self, start: Instant) -> f64 {
         let end = self.sent.iter().map(|(_, departure, _)| *departure - start).max().unwrap();
-        self.sent.iter().map(|(.., bytes)| self.shape.cost(*bytes).0 as f64).sum::<f64>()
+        self.sent.iter().map(|(.., bytes)| self.config.cost(*bytes).0 as f64).sum::<f64>()
             / end.0 as f64
     }
 }
@@ -76,8 +77,8 @@ fn rates() -> impl Strategy<Value = u64> {
     prop::sample::select(vec![1_000, 1_000_000, 10_000_000, 100_000_000, 1_000_000_000])
 }
 
-fn ways() -> impl Strategy<Value = Way> {
-    prop::sample::select(vec![Way::Ingress, Way::Egress])
+fn ways() -> impl Strategy<Value = Direction> {
+    prop::sample::select(vec![Direction::Ingress, Direction::Egress])
 }
 
 proptest! {
@@ -85,27 +86,27 @@ proptest! {
 
     #[test]
     fn a_flow_is_never_reordered(
-        way in ways(), rate in rates(),
+        direction in ways(), rate in rates(),
         arrivals in prop::collection::vec((0u32..40, 60u32..9000, 0u32..6000), 2000),
     ) {
-        let mut shaper = Shaper::new(way, rate);
+        let mut shaper = Shaper::new(direction, rate);
         for (flow, bytes, gap) in arrivals {
             shaper.idle(gap);
             shaper.offer(flow, if flow % 2 == 0 { bytes } else { 100 });
         }
         let mut last = [Instant::from_nanos(1 << 40); 40];
         for (flow, departure, _) in shaper.sent {
-            prop_assert!(departure - last[flow as usize] >= Span::ZERO);
+            prop_assert!(departure - last[flow as usize] >= Ticks::ZERO);
             last[flow as usize] = departure;
         }
     }
 
     #[test]
     fn any_number_of_flows_fills_the_limit_and_no_more(
-        way in ways(), flows in prop::sample::select(vec![1u32, 4, 128, 100_000]), bytes in 300u32..=FRAME,
+        direction in ways(), flows in prop::sample::select(vec![1u32, 4, 128, 100_000]), bytes in 300u32..=FRAME,
         rate in prop::sample::select(vec![1_000u64, 1_000_000, 10_000_000]),
     ) {
-        let mut shaper = Shaper::new(way, rate);
+        let mut shaper = Shaper::new(direction, rate);
         let start = shaper.now;
         for packet in 0..20_000 {
             shaper.idle(bytes / 4);
@@ -117,24 +118,24 @@ proptest! {
 
     #[test]
     fn the_sparse_lane_takes_no_first_second_far_past_the_limit(
-        way in ways(), flows in 200u32..2000, bytes in 400u32..=FRAME, overload in 2u32..6,
+        direction in ways(), flows in 200u32..2000, bytes in 400u32..=FRAME, overload in 2u32..6,
         rate in prop::sample::select(vec![10_000_000u64, 30_000_000]),
     ) {
-        let mut shaper = Shaper::new(way, rate);
-        let (end, mut flow) = (shaper.now + Span::from_millis(1000), 0);
-        while end - shaper.now > Span::ZERO {
+        let mut shaper = Shaper::new(direction, rate);
+        let (end, mut flow) = (shaper.now + Ticks::from_millis(1000), 0);
+        while end - shaper.now > Ticks::ZERO {
             flow = (flow + 1) % flows;
             shaper.offer(flow, bytes);
             shaper.idle(bytes / overload);
         }
-        let in_time = shaper.sent.iter().filter(|(_, departure, _)| end - *departure > Span::ZERO);
+        let in_time = shaper.sent.iter().filter(|(_, departure, _)| end - *departure > Ticks::ZERO);
         let load = in_time.count() as f64 * f64::from(bytes) * 8.0 / rate as f64;
         prop_assert!((1.0..=1.02).contains(&load), "{}", load);
     }
 
     #[test]
-    fn a_request_goes_ahead_of_any_flood(way in ways(), flows in 1u32..200) {
-        let mut shaper = Shaper::new(way, 10_000_000);
+    fn a_request_goes_ahead_of_any_flood(direction in ways(), flows in 1u32..200) {
+        let mut shaper = Shaper::new(direction, 10_000_000);
         for packet in 0..10_000 {
             shaper.idle(FRAME / 3);
             shaper.offer(packet % flows, FRAME);
@@ -147,39 +148,39 @@ proptest! {
 
 #[test]
 fn only_a_short_packet_on_an_idle_clock_skips_the_pacer() {
-    let mut shaper = Shaper::new(Way::Egress, 1_000_000_000);
+    let mut shaper = Shaper::new(Direction::Egress, 1_000_000_000);
     for (gap, bytes, skips) in
         [(0, FRAME, 1), (0, FRAME, 1), (3 * FRAME, 65_536, 1), (70_000, FRAME, 2)]
     {
         shaper.idle(gap);
-        assert_eq!(shaper.offer(0, bytes), Verdict::Bulk(Span::ZERO));
+        assert_eq!(shaper.offer(0, bytes), Verdict::Bulk(Ticks::ZERO));
         assert_eq!(shaper.skips, skips, "{bytes} bytes after {gap}");
     }
 }
 
 #[test]
 fn behind_htb_nothing_skips_the_pacer_until_the_queue_is_reported_empty() {
-    let Shaper { shape, state, flows, now, .. } = Shaper::new(Way::Ingress, 1_000_000_000);
+    let Shaper { config, state, flows, now, .. } = Shaper::new(Direction::Ingress, 1_000_000_000);
     let packet = Packet { bytes: 65_536, flow_hash: 1 };
-    shape.decide(&state, &flows, packet, Release::Reported, now, || false);
-    let late = now + Span::from_millis(15);
-    assert!(!shape.admit_idle(&state, 100, Release::Reported, late));
+    config.decide(&state, &flows, packet, Release::Reported, now, || false);
+    let late = now + Ticks::from_millis(15);
+    assert!(!config.admit_idle(&state, 100, Release::Reported, late));
     state.report_release(now, late);
-    assert!(shape.admit_idle(&state, 100, Release::Reported, late));
+    assert!(config.admit_idle(&state, 100, Release::Reported, late));
 }
 
 #[test]
 fn the_lowest_rate_passes_the_largest_packet() {
-    let mut shaper = Shaper::new(Way::Ingress, 1_000);
-    assert_eq!(shaper.offer(0, 65_536), Verdict::Bulk(Span::ZERO));
+    let mut shaper = Shaper::new(Direction::Ingress, 1_000);
+    assert_eq!(shaper.offer(0, 65_536), Verdict::Bulk(Ticks::ZERO));
     assert_eq!(shaper.offer(0, 65_536), Verdict::Drop(DropReason::Horizon));
     shaper.idle(65_536);
-    assert_eq!(shaper.offer(0, 65_536), Verdict::Bulk(Span::ZERO));
+    assert_eq!(shaper.offer(0, 65_536), Verdict::Bulk(Ticks::ZERO));
 }
 
 #[test]
 fn a_flood_is_cut_back_and_a_light_flow_beside_it_loses_nothing() {
-    let mut shaper = Shaper::new(Way::Ingress, 100_000_000);
+    let mut shaper = Shaper::new(Direction::Ingress, 100_000_000);
     for packet in 0..20_000 {
         shaper.idle(FRAME / 2);
         shaper.offer(0, FRAME);
@@ -187,31 +188,31 @@ fn a_flood_is_cut_back_and_a_light_flow_beside_it_loses_nothing() {
             assert!(!matches!(shaper.offer(1, FRAME), Verdict::Drop(_)), "packet {packet}");
         }
     }
-    assert!(shaper.state.delay(&shaper.shape, shaper.now) < Span::from_millis(10));
+    assert!(shaper.state.delay(&shaper.config, shaper.now) < Ticks::from_millis(10));
 }
 
 /// The queue's delay when `flows` that send in turn, all at once, first meet the horizon.
-fn delay_at_the_horizon(flows: u32) -> Span {
-    let mut shaper = Shaper::new(Way::Ingress, 100_000_000);
+fn delay_at_the_horizon(flows: u32) -> Ticks {
+    let mut shaper = Shaper::new(Direction::Ingress, 100_000_000);
     let full =
         (0..2000).any(|n| shaper.offer(n % flows, FRAME) == Verdict::Drop(DropReason::Horizon));
     assert!(full, "{flows} flows never filled the queue");
-    shaper.state.delay(&shaper.shape, shaper.now)
+    shaper.state.delay(&shaper.config, shaper.now)
 }
 
 #[test]
 fn only_large_windows_overshoot_the_horizon() {
-    let millis = Span::from_millis;
+    let millis = Ticks::from_millis;
     assert!((millis(75)..millis(76)).contains(&delay_at_the_horizon(3)));
     assert!((millis(50)..millis(52)).contains(&delay_at_the_horizon(128)));
 }
 
 #[test]
 fn a_small_window_gets_the_room_that_large_ones_get() {
-    let mut shaper = Shaper::new(Way::Ingress, 100_000_000);
+    let mut shaper = Shaper::new(Direction::Ingress, 100_000_000);
     // One large window, and many small ones.
     let mut flow = 0;
-    while shaper.state.delay(&shaper.shape, shaper.now) < Span::from_millis(65) {
+    while shaper.state.delay(&shaper.config, shaper.now) < Ticks::from_millis(65) {
         shaper.offer(0, 3 * FRAME);
         flow += 1;
         for _ in 0..3 {
@@ -222,11 +223,11 @@ fn a_small_window_gets_the_room_that_large_ones_get() {
 
 /// One flow that keeps 100 packets queued, and its congestion drops and marks.
 fn standing_queue(takes_marks: bool) -> (usize, usize) {
-    let mut shaper = Shaper { takes_marks, ..Shaper::new(Way::Ingress, 100_000_000) };
+    let mut shaper = Shaper { takes_marks, ..Shaper::new(Direction::Ingress, 100_000_000) };
     let mut drops = 0;
     for _ in 0..10_000 {
         shaper.idle(FRAME);
-        while shaper.state.delay(&shaper.shape, shaper.now) < shaper.shape.cost(100 * FRAME) {
+        while shaper.state.delay(&shaper.config, shaper.now) < shaper.config.cost(100 * FRAME) {
             drops += usize::from(shaper.offer(0, FRAME) == Verdict::Drop(DropReason::Congestion));
         }
     }
@@ -243,9 +244,9 @@ fn a_standing_queue_brings_marks_or_else_a_few_drops() {
 
 #[test]
 fn behind_htb_a_flow_is_sparse_only_once_its_packets_are_reported_out() {
-    let Shaper { shape, state, flows, now, .. } = Shaper::new(Way::Ingress, 100_000_000);
+    let Shaper { config, state, flows, now, .. } = Shaper::new(Direction::Ingress, 100_000_000);
     let offer = |flow_hash, bytes, now| {
-        shape.decide(&state, &flows, Packet { bytes, flow_hash }, Release::Reported, now, || false)
+        config.decide(&state, &flows, Packet { bytes, flow_hash }, Release::Reported, now, || false)
     };
     for _ in 0..3 {
         offer(1, 65_536, now);
@@ -256,26 +257,26 @@ fn behind_htb_a_flow_is_sparse_only_once_its_packets_are_reported_out() {
     offer(1, 65_536, now);
     offer(3, 65_536, now);
 
-    let late = now + wait + Span::from_millis(8);
+    let late = now + wait + Ticks::from_millis(8);
     let Verdict::Bulk(wait) = offer(2, 100, late) else {
         panic!("it overtook a packet still queued")
     };
     offer(3, 65_536, late);
-    let out = late + wait + Span::from_millis(1);
+    let out = late + wait + Ticks::from_millis(1);
     state.report_release(late + wait, out);
     assert_eq!(offer(2, 100, out), Verdict::Sparse);
 }
 
 #[test]
 fn the_backstop_passes_what_a_pacer_releases_and_little_more() {
-    let Shaper { shape, state, mut now, .. } = Shaper::new(Way::Egress, 10_000_000);
+    let Shaper { config, state, mut now, .. } = Shaper::new(Direction::Egress, 10_000_000);
     for _ in 0..100 {
         // One whole GSO packet, cut into segments behind the pacer.
-        assert!((0..45).all(|_| shape.backstop(&state, FRAME, now)));
-        now = now + shape.cost(45 * FRAME);
+        assert!((0..45).all(|_| config.backstop(&state, FRAME, now)));
+        now = now + config.cost(45 * FRAME);
     }
     let passed = (0..100_000).filter(|step| {
-        shape.backstop(&state, FRAME, now + Span::from_millis(1).halved(3).times(*step))
+        config.backstop(&state, FRAME, now + Ticks::from_millis(1).shifted_right(3).times(*step))
     });
     let load = passed.count() as f64 * f64::from(FRAME) * 8.0 / (10e6 * 12.5);
     assert!((1.0..1.03).contains(&load), "{load}");

@@ -30,6 +30,8 @@ pub struct Address {
     pub net: IpNet,
     /// Set by hand or by a plugin: neither link-local nor about to expire.
     pub configured: bool,
+    /// Not yet known to be unique, or known not to be.
+    pub is_tentative: bool,
 }
 
 impl Address {
@@ -44,6 +46,7 @@ impl Address {
             net: IpNet::new(ip.ok()?, prefix_len).ok()?,
             configured: u32::from(flags) & libc::IFA_F_PERMANENT != 0
                 && scope == libc::RT_SCOPE_UNIVERSE,
+            is_tentative: u32::from(flags) & (libc::IFA_F_TENTATIVE | libc::IFA_F_DADFAILED) != 0,
         })
     }
 }
@@ -52,34 +55,32 @@ pub(crate) fn family(ip: IpAddr) -> AddressFamily {
     if ip.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
 }
 
-impl Netlink {
-    /// The address is usable at once: IPAM has already made it unique.
-    pub fn add_address(&self, link: &Link, net: IpNet, subnet: Subnet) -> Result<()> {
-        let mut flags = AddressFlags::empty();
-        flags.set(AddressFlags::Nodad, net.addr().is_ipv6());
-        flags.set(AddressFlags::Noprefixroute, subnet == Subnet::Elsewhere);
-        let mut message = AddressMessage::default();
-        message.header.family = family(net.addr());
-        message.header.prefix_len = net.prefix_len();
-        message.header.index = link.index.0;
-        message.attributes = vec![
-            AddressAttribute::Local(net.addr()),
-            AddressAttribute::Address(net.addr()),
-            AddressAttribute::Flags(flags),
-        ];
-        if let IpNet::V4(net) = net
-            && net.prefix_len() < 31
-        {
-            message.attributes.push(AddressAttribute::Broadcast(net.broadcast()));
-        }
-        let action = format_args!("add the address {net} to {}", link.name);
-        let message = RouteNetlinkMessage::NewAddress(message);
-        self.request(action, message, NLM_F_CREATE | NLM_F_REPLACE).map(drop)
+/// The address is usable at once: IPAM has already made it unique.
+pub fn add(netlink: &Netlink, link: &Link, net: IpNet, subnet: Subnet) -> Result<()> {
+    let mut flags = AddressFlags::empty();
+    flags.set(AddressFlags::Nodad, net.addr().is_ipv6());
+    flags.set(AddressFlags::Noprefixroute, subnet == Subnet::Elsewhere);
+    let mut message = AddressMessage::default();
+    message.header.family = family(net.addr());
+    message.header.prefix_len = net.prefix_len();
+    message.header.index = link.index.0;
+    message.attributes = vec![
+        AddressAttribute::Local(net.addr()),
+        AddressAttribute::Address(net.addr()),
+        AddressAttribute::Flags(flags),
+    ];
+    if let IpNet::V4(net) = net
+        && net.prefix_len() < 31
+    {
+        message.attributes.push(AddressAttribute::Broadcast(net.broadcast()));
     }
+    let action = format_args!("add the address {net} to {}", link.name);
+    let message = RouteNetlinkMessage::NewAddress(message);
+    netlink.request(action, message, NLM_F_CREATE | NLM_F_REPLACE).map(drop)
+}
 
-    /// Every address in the namespace.
-    pub fn addresses(&self) -> Result<Vec<Address>> {
-        let message = RouteNetlinkMessage::GetAddress(AddressMessage::default());
-        Ok(self.dump("list addresses", message)?.iter().filter_map(Address::parse).collect())
-    }
+/// Every address in the namespace.
+pub fn list(netlink: &Netlink) -> Result<Vec<Address>> {
+    let message = RouteNetlinkMessage::GetAddress(AddressMessage::default());
+    Ok(netlink.dump("list addresses", message)?.iter().filter_map(Address::parse).collect())
 }

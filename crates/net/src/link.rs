@@ -8,7 +8,7 @@ use rtnetlink::{
     packet_core::{NLM_F_CREATE, NLM_F_EXCL},
     packet_route::{
         RouteNetlinkMessage,
-        link::{LinkAttribute, LinkExtentMask, LinkMessage},
+        link::{LinkAttribute, LinkExtentMask, LinkFlags, LinkMessage},
     },
 };
 use serde::{Deserialize, Serialize};
@@ -17,9 +17,18 @@ use weir_api::names::{IfName, Mac};
 use crate::{
     NetError, Result,
     error::unless,
-    netlink::{self, Body, Netlink},
+    netlink::{self, Netlink},
+    netns::Netns,
     nsid::NetnsId,
 };
+
+/// The kernel's default `gso_max_segs`.
+pub const GSO_MAX_SEGS: u32 = 65_535;
+/// The length of `struct ifinfomsg`.
+const HEADER_LEN: usize = 16;
+
+/// A VLAN tag as it stands in a frame.
+pub type VlanTag = [u8; 4];
 
 /// An interface's number. It is unique only within a namespace.
 #[derive(
@@ -53,12 +62,9 @@ pub struct Link {
     pub permanent_mac: Option<Mac>,
     pub hardware: Hardware,
     pub alias: String,
-    pub arp: bool,
     /// Absent for links that are not Ethernet.
     pub mac: Option<Mac>,
     pub mtu: u32,
-    /// Administratively up.
-    pub up: bool,
     /// The bridge or bond that the link belongs to.
     pub controller: Option<IfIndex>,
     /// A veth's other end, or a macvlan's or VLAN's parent.
@@ -68,40 +74,50 @@ pub struct Link {
     pub gso_max_segs: u32,
     /// The most that `gso_max_segs` may be.
     pub tso_max_segs: u32,
+    pub flags: LinkFlags,
+    pub carrier: bool,
+    pub carrier_changes: u32,
+    /// Whether anything at all has it take every frame.
+    pub is_promiscuous: bool,
+    /// The attributes of its driver, and those of its controller's.
+    pub data: Vec<u8>,
+    pub port_data: Vec<u8>,
 }
 
 impl Link {
-    pub fn is_kind(&self, kind: &str) -> bool {
-        self.kind.as_deref() == Some(kind)
-    }
-
-    fn parse(body: &Body) -> Self {
+    /// Reads a message's body. `None` for what a bridge says about its ports.
+    ///
+    /// Attributes are picked out one by one, so that a newer kernel's cannot fail it.
+    pub fn parse(body: &[u8]) -> Option<Self> {
         const IFLA_PROP_LIST: u16 = 52;
         const IFLA_PERM_ADDRESS: u16 = 54;
         const IFLA_PARENT_DEV_NAME: u16 = 56;
         const IFLA_TSO_MAX_SEGS: u16 = 60;
+        let (header, rest) = body.split_first_chunk::<HEADER_LEN>()?;
+        if header[0] != libc::AF_UNSPEC as u8 {
+            return None;
+        }
         let mut link = Self {
-            index: IfIndex(body.field(4)),
-            up: body.field(8) & libc::IFF_UP as u32 != 0,
-            arp: body.field(8) & libc::IFF_NOARP as u32 == 0,
-            hardware: match body
-                .bytes()
-                .get(2..4)
-                .map_or(0, |it| u16::from_ne_bytes([it[0], it[1]]))
-            {
+            index: IfIndex(netlink::number(&header[4..])?),
+            flags: LinkFlags::from_bits_retain(netlink::number(&header[8..])?),
+            hardware: match u16::from_ne_bytes([header[2], header[3]]) {
                 libc::ARPHRD_ETHER => Hardware::Ethernet,
                 libc::ARPHRD_INFINIBAND => Hardware::InfiniBand,
                 _ => Hardware::Other,
             },
             ..Self::default()
         };
-        for (kind, value) in body.attributes(16) {
+        for (kind, value) in netlink::attributes(rest) {
             let number = netlink::number(value);
+            let inner = |kind| netlink::attribute(value, kind);
             match kind {
                 libc::IFLA_IFNAME => link.name = netlink::text(value),
                 libc::IFLA_IFALIAS => link.alias = netlink::text(value),
                 libc::IFLA_ADDRESS => link.mac = value.try_into().ok().map(Mac),
                 libc::IFLA_MTU => link.mtu = number.unwrap_or_default(),
+                libc::IFLA_CARRIER => link.carrier = value == [1],
+                libc::IFLA_CARRIER_CHANGES => link.carrier_changes = number.unwrap_or_default(),
+                libc::IFLA_PROMISCUITY => link.is_promiscuous = number.unwrap_or_default() != 0,
                 libc::IFLA_MASTER => link.controller = number.map(IfIndex),
                 libc::IFLA_LINK => link.peer = number.filter(|index| *index != 0).map(IfIndex),
                 libc::IFLA_LINK_NETNSID => link.peer_netns = number.map(NetnsId),
@@ -114,15 +130,60 @@ impl Link {
                         netlink::attributes(value).map(|(_, name)| netlink::text(name)).collect();
                 }
                 libc::IFLA_LINKINFO => {
-                    link.kind = netlink::attributes(value)
-                        .find(|(kind, _)| *kind == libc::IFLA_INFO_KIND)
-                        .map(|(_, value)| netlink::text(value));
+                    link.kind = inner(libc::IFLA_INFO_KIND).map(netlink::text);
+                    link.data = inner(libc::IFLA_INFO_DATA).unwrap_or_default().to_vec();
+                    link.port_data = inner(libc::IFLA_INFO_SLAVE_DATA).unwrap_or_default().to_vec();
                 }
                 _ => {}
             }
         }
-        link
+        Some(link)
     }
+
+    pub fn is_kind(&self, kind: &str) -> bool {
+        self.kind.as_deref() == Some(kind)
+    }
+
+    pub fn is(&self, flag: LinkFlags) -> bool {
+        self.flags.contains(flag)
+    }
+
+    /// Administratively up.
+    pub fn is_up(&self) -> bool {
+        self.is(LinkFlags::Up)
+    }
+
+    /// The link in the same namespace that this one sits on.
+    pub fn parent(&self) -> Option<IfIndex> {
+        if self.peer_netns.is_some() || self.is_kind("veth") { None } else { self.peer }
+    }
+
+    pub fn vlan_tag(&self) -> Option<VlanTag> {
+        const IFLA_VLAN_ID: u16 = 1;
+        const IFLA_VLAN_PROTOCOL: u16 = 5;
+        if !self.is_kind("vlan") {
+            return None;
+        }
+        let field = |kind| netlink::attribute(&self.data, kind)?.first_chunk::<2>().copied();
+        let [a, b] = field(IFLA_VLAN_PROTOCOL)?;
+        let [c, d] = u16::from_ne_bytes(field(IFLA_VLAN_ID)?).to_be_bytes();
+        Some([a, b, c, d])
+    }
+
+    /// Whether netlink reports a lost carrier at once. For a link that has no
+    /// peer under another index, the kernel may take a second.
+    pub fn is_reported_promptly(&self) -> bool {
+        self.peer.is_some_and(|peer| peer != self.index)
+    }
+}
+
+/// A link, and the way to it.
+#[derive(Debug, Clone, Copy)]
+pub struct LinkHandle<'a> {
+    pub netns: &'a Netns,
+    pub netlink: &'a Netlink,
+    pub link: &'a Link,
+    pub is_on_host: bool,
 }
 
 /// Starts a message that changes the link `index`.
@@ -135,53 +196,66 @@ fn query(mut message: LinkMessage) -> RouteNetlinkMessage {
     RouteNetlinkMessage::GetLink(message)
 }
 
-impl Netlink {
-    pub fn link_by_name(&self, name: &str) -> Result<Option<Link>> {
-        self.get_link(&name, LinkUnspec::new_with_name(name).build())
-    }
+pub fn by_name(netlink: &Netlink, name: &str) -> Result<Option<Link>> {
+    get(netlink, &name, LinkUnspec::new_with_name(name).build())
+}
 
-    /// A link that has to be there.
-    pub fn existing_link(&self, name: &IfName) -> Result<Link> {
-        (self.link_by_name(name.as_str())?)
-            .ok_or_else(|| NetError::new(format_args!("read link {name}"), Errno::ENODEV))
-    }
+/// A link that has to be there.
+pub fn existing(netlink: &Netlink, name: &IfName) -> Result<Link> {
+    (by_name(netlink, name.as_str())?)
+        .ok_or_else(|| NetError::new(format_args!("read link {name}"), Errno::ENODEV))
+}
 
-    pub fn link_by_index(&self, index: IfIndex) -> Result<Option<Link>> {
-        self.get_link(&index, change(index).build())
-    }
+pub fn by_index(netlink: &Netlink, index: IfIndex) -> Result<Option<Link>> {
+    get(netlink, &index, change(index).build())
+}
 
-    fn get_link(&self, which: &dyn fmt::Display, message: LinkMessage) -> Result<Option<Link>> {
-        match self.request(format_args!("read link {which}"), query(message), 0) {
-            Err(error) if error.is(Errno::ENODEV) => Ok(None),
-            other => Ok(other?.first().map(Link::parse)),
-        }
+fn get(netlink: &Netlink, which: &dyn fmt::Display, message: LinkMessage) -> Result<Option<Link>> {
+    match netlink.request(format_args!("read link {which}"), query(message), 0) {
+        Err(error) if error.is(Errno::ENODEV) => Ok(None),
+        other => Ok(other?.first().and_then(|body| Link::parse(body.bytes()))),
     }
+}
 
-    pub fn links(&self) -> Result<Vec<Link>> {
-        let bodies = self.dump("list links", query(LinkMessage::default()))?;
-        Ok(bodies.iter().map(Link::parse).collect())
-    }
+pub fn list(netlink: &Netlink) -> Result<Vec<Link>> {
+    let bodies = netlink.dump("list links", query(LinkMessage::default()))?;
+    Ok(bodies.iter().filter_map(|body| Link::parse(body.bytes())).collect())
+}
 
-    /// Fails with `EEXIST` if the name is taken.
-    pub fn add_link(&self, action: impl fmt::Display, message: LinkMessage) -> Result<()> {
-        let message = RouteNetlinkMessage::NewLink(message);
-        self.request(action, message, NLM_F_CREATE | NLM_F_EXCL).map(drop)
-    }
+/// Fails with `EEXIST` if the name is taken.
+pub fn add(netlink: &Netlink, action: impl fmt::Display, message: LinkMessage) -> Result<()> {
+    let message = RouteNetlinkMessage::NewLink(message);
+    netlink.request(action, message, NLM_F_CREATE | NLM_F_EXCL).map(drop)
+}
 
-    pub fn set_link(&self, action: impl fmt::Display, message: LinkMessage) -> Result<()> {
-        self.request(action, RouteNetlinkMessage::SetLink(message), 0).map(drop)
-    }
+pub fn set(netlink: &Netlink, action: impl fmt::Display, message: LinkMessage) -> Result<()> {
+    netlink.request(action, RouteNetlinkMessage::SetLink(message), 0).map(drop)
+}
 
-    pub fn set_up(&self, link: &Link) -> Result<()> {
-        self.set_link(format_args!("bring {} up", link.name), change(link.index).up().build())
-    }
+pub fn set_up(netlink: &Netlink, link: &Link) -> Result<()> {
+    set(netlink, format_args!("bring {} up", link.name), change(link.index).up().build())
+}
 
-    /// A link that is already gone is no error.
-    pub fn delete_link(&self, link: &Link) -> Result<()> {
-        let message = RouteNetlinkMessage::DelLink(change(link.index).build());
-        unless(
-            &[Errno::ENODEV],
-            self.request(format_args!("delete link {}", link.name), message, 0),
-        )
+/// A link that is already gone is no error.
+pub fn delete(netlink: &Netlink, link: &Link) -> Result<()> {
+    let message = RouteNetlinkMessage::DelLink(change(link.index).build());
+    unless(&[Errno::ENODEV], netlink.request(format_args!("delete link {}", link.name), message, 0))
+}
+
+/// Sets those of `mask` that are in `flags`, and clears the rest of them.
+pub fn set_flags(netlink: &Netlink, link: &Link, mask: LinkFlags, flags: LinkFlags) -> Result<()> {
+    let mut change = change(link.index).build();
+    (change.header.change_mask, change.header.flags) = (mask, flags & mask);
+    set(netlink, format_args!("change the flags of {}", link.name), change)
+}
+
+/// Sets how many segments new sockets put in one packet, within what the link can do.
+pub fn set_gso_max_segs(netlink: &Netlink, link: &Link, segments: u32) -> Result<()> {
+    let most = if link.tso_max_segs == 0 { GSO_MAX_SEGS } else { link.tso_max_segs };
+    let segments = segments.min(most).min(GSO_MAX_SEGS);
+    if segments == link.gso_max_segs {
+        return Ok(());
     }
+    let message = change(link.index).append_extra_attribute(LinkAttribute::GsoMaxSegs(segments));
+    set(netlink, format_args!("set gso_max_segs of {}", link.name), message.build())
 }

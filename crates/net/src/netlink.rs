@@ -22,7 +22,7 @@ use rtnetlink::{
 use crate::{NetError, Result};
 
 /// The kernel fills at most 32 KiB per datagram unless one message is larger.
-const RECEIVE_BYTES: usize = 64 << 10;
+pub const RECEIVE_BYTES: usize = 64 << 10;
 /// How often a dump is started again because its table changed under it.
 const DUMP_ATTEMPTS: usize = 20;
 /// The kernel has answered by the time that a request is sent, so this runs out
@@ -64,6 +64,22 @@ pub fn attributes(bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
         let attribute = attribute.ok()?;
         let (kind, len) = (attribute.kind(), usize::from(attribute.length()));
         Some((kind, attribute.into_inner().get(4..len)?))
+    })
+}
+
+/// The first attribute of one type.
+pub fn attribute(bytes: &[u8], wanted: u16) -> Option<&[u8]> {
+    attributes(bytes).find(|(kind, _)| *kind == wanted).map(|(_, value)| value)
+}
+
+/// The type and body of each message in a datagram, up to the first malformed one.
+pub fn messages(mut datagram: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+    std::iter::from_fn(move || {
+        let message = NetlinkBuffer::new_checked(datagram).ok()?;
+        let (kind, len) = (message.message_type(), message.length() as usize);
+        let body = datagram.get(size_of::<libc::nlmsghdr>()..len)?;
+        datagram = datagram.get(len.next_multiple_of(4)..).unwrap_or_default();
+        Some((kind, body))
     })
 }
 

@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     NetError, Result,
     error::unless,
-    netlink::{self, Body, Netlink},
+    netlink::{self, Netlink},
     netns::Netns,
 };
 
@@ -31,8 +31,8 @@ pub struct NetnsId(pub u32);
 
 impl NetnsId {
     /// From the body of a message about a namespace's number.
-    pub(crate) fn parse(body: &Body) -> Option<Self> {
-        let (_, value) = body.attributes(4).find(|(kind, _)| *kind == NETNSA_NSID)?;
+    pub(crate) fn parse(body: &[u8]) -> Option<Self> {
+        let value = netlink::attribute(body.get(4..)?, NETNSA_NSID)?;
         netlink::number(value).filter(|id| id.cast_signed() >= 0).map(Self)
     }
 }
@@ -46,7 +46,10 @@ fn about(netns: &Netns) -> NsidMessage {
 /// What the socket's namespace calls `other`, if it has a number for it.
 pub fn get(netlink: &Netlink, other: &Netns) -> Result<Option<NetnsId>> {
     let query = RouteNetlinkMessage::GetNsId(about(other));
-    Ok(netlink.request("read a namespace's ID", query, 0)?.iter().find_map(NetnsId::parse))
+    Ok(netlink
+        .request("read a namespace's ID", query, 0)?
+        .iter()
+        .find_map(|body| NetnsId::parse(body.bytes())))
 }
 
 /// The same, giving it one if need be, as the kernel does for a veth's peer.
@@ -64,5 +67,9 @@ pub fn get_or_assign(netlink: &Netlink, other: &Netns) -> Result<NetnsId> {
 /// The numbers that are in use.
 pub fn list(netlink: &Netlink) -> Result<BTreeSet<NetnsId>> {
     let query = RouteNetlinkMessage::GetNsId(NsidMessage::default());
-    Ok(netlink.dump("list namespaces' IDs", query)?.iter().filter_map(NetnsId::parse).collect())
+    Ok(netlink
+        .dump("list namespaces' IDs", query)?
+        .iter()
+        .filter_map(|body| NetnsId::parse(body.bytes()))
+        .collect())
 }

@@ -77,59 +77,56 @@ fn rule_message(family: AddressFamily, table: u32) -> RuleMessage {
     message
 }
 
-impl Netlink {
-    /// The link by which this namespace reaches `address` with no gateway.
-    pub fn direct_route(&self, address: IpAddr) -> Option<IfIndex> {
-        const RTA_VIA: u16 = 18;
-        let mut message = RouteMessage::default();
-        message.header.address_family = family(address);
-        message.header.destination_prefix_length = IpNet::from(address).prefix_len();
-        message.attributes.push(RouteAttribute::Destination(address.into()));
-        let bodies =
-            self.request("find a route", RouteNetlinkMessage::GetRoute(message), 0).ok()?;
-        let mut link = None;
-        for (kind, value) in bodies.first()?.attributes(12) {
-            match kind {
-                libc::RTA_GATEWAY | RTA_VIA => return None,
-                libc::RTA_OIF => link = netlink::number(value).map(IfIndex),
-                _ => {}
+/// The link by which this namespace reaches `address` with no gateway.
+pub fn direct_link(netlink: &Netlink, address: IpAddr) -> Option<IfIndex> {
+    const RTA_VIA: u16 = 18;
+    let mut message = RouteMessage::default();
+    message.header.address_family = family(address);
+    message.header.destination_prefix_length = IpNet::from(address).prefix_len();
+    message.attributes.push(RouteAttribute::Destination(address.into()));
+    let bodies = netlink.request("find a route", RouteNetlinkMessage::GetRoute(message), 0).ok()?;
+    let mut link = None;
+    for (kind, value) in bodies.first()?.attributes(12) {
+        match kind {
+            libc::RTA_GATEWAY | RTA_VIA => return None,
+            libc::RTA_OIF => link = netlink::number(value).map(IfIndex),
+            _ => {}
+        }
+    }
+    link
+}
+
+/// Goes behind any other route to its destination, so that a second
+/// interface may bring a default route too.
+pub fn add(netlink: &Netlink, link: &Link, route: &Route) -> Result<()> {
+    let via = route.gateway.map(|gateway| format!(" via {gateway}")).unwrap_or_default();
+    let action = format_args!("add the route to {}{via} on {}", route.destination, link.name);
+    let message = RouteNetlinkMessage::NewRoute(route.message(link));
+    // When appending, only the very same route gives EEXIST.
+    unless(&[Errno::EEXIST], netlink.request(action, message, NLM_F_CREATE | NLM_F_APPEND))
+}
+
+/// Has `table` route the traffic from `source`.
+pub fn add_rule(netlink: &Netlink, source: IpAddr, table: u32) -> Result<()> {
+    let mut message = rule_message(family(source), table);
+    message.header.src_len = IpNet::from(source).prefix_len();
+    message.attributes.push(RuleAttribute::Source(source));
+    let action = format_args!("add the rule from {source} to table {table}");
+    let message = RouteNetlinkMessage::NewRule(message);
+    unless(&[Errno::EEXIST], netlink.request(action, message, NLM_F_CREATE | NLM_F_EXCL))
+}
+
+/// Deletes every rule that [`add_rule`] made for `table`.
+pub fn delete_rules(netlink: &Netlink, table: u32) -> Result<()> {
+    let none_left = [Errno::ENOENT, Errno::EAFNOSUPPORT, Errno::EOPNOTSUPP];
+    [AddressFamily::Inet, AddressFamily::Inet6].into_iter().try_for_each(|family| {
+        loop {
+            let message = RouteNetlinkMessage::DelRule(rule_message(family, table));
+            match netlink.request(format_args!("delete a rule to table {table}"), message, 0) {
+                Ok(_) => {}
+                Err(error) if none_left.iter().any(|errno| error.is(*errno)) => return Ok(()),
+                Err(error) => return Err(error),
             }
         }
-        link
-    }
-
-    /// Goes behind any other route to its destination, so that a second
-    /// interface may bring a default route too.
-    pub fn add_route(&self, link: &Link, route: &Route) -> Result<()> {
-        let via = route.gateway.map(|gateway| format!(" via {gateway}")).unwrap_or_default();
-        let action = format_args!("add the route to {}{via} on {}", route.destination, link.name);
-        let message = RouteNetlinkMessage::NewRoute(route.message(link));
-        // When appending, only the very same route gives EEXIST.
-        unless(&[Errno::EEXIST], self.request(action, message, NLM_F_CREATE | NLM_F_APPEND))
-    }
-
-    /// Has `table` route the traffic from `source`.
-    pub fn add_rule(&self, source: IpAddr, table: u32) -> Result<()> {
-        let mut message = rule_message(family(source), table);
-        message.header.src_len = IpNet::from(source).prefix_len();
-        message.attributes.push(RuleAttribute::Source(source));
-        let action = format_args!("add the rule from {source} to table {table}");
-        let message = RouteNetlinkMessage::NewRule(message);
-        unless(&[Errno::EEXIST], self.request(action, message, NLM_F_CREATE | NLM_F_EXCL))
-    }
-
-    /// Deletes every rule that [`Netlink::add_rule`] made for `table`.
-    pub fn delete_rules(&self, table: u32) -> Result<()> {
-        let none_left = [Errno::ENOENT, Errno::EAFNOSUPPORT, Errno::EOPNOTSUPP];
-        [AddressFamily::Inet, AddressFamily::Inet6].into_iter().try_for_each(|family| {
-            loop {
-                let message = RouteNetlinkMessage::DelRule(rule_message(family, table));
-                match self.request(format_args!("delete a rule to table {table}"), message, 0) {
-                    Ok(_) => {}
-                    Err(error) if none_left.iter().any(|errno| error.is(*errno)) => return Ok(()),
-                    Err(error) => return Err(error),
-                }
-            }
-        })
-    }
+    })
 }

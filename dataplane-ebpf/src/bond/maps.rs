@@ -7,8 +7,8 @@ use aya_ebpf::{
 };
 use weir_dataplane::{
     bond::{
-        Bond, BondId, Device, MAX_BONDS, MAX_SEATS, MemberId, Offsets, Port, Segment, SegmentId,
-        Station,
+        Bond, BondId, Device, FdbKey, FloodList, MAX_BONDS, MAX_MEMBERS, MemberId, Offsets, Port,
+        SegmentId,
     },
     maps::{MAX_ATTACHMENTS, Slot},
 };
@@ -18,12 +18,13 @@ static BONDS: Array<Bond> = Array::pinned(MAX_BONDS, BPF_F_MMAPABLE);
 #[map]
 static PORTS: Array<Port> = Array::pinned(MAX_ATTACHMENTS, BPF_F_MMAPABLE);
 #[map]
-static STATIONS: HashMap<Station, Slot> = HashMap::pinned(MAX_ATTACHMENTS, BPF_F_NO_PREALLOC);
+static STATIONS: HashMap<FdbKey, Slot> = HashMap::pinned(MAX_ATTACHMENTS, BPF_F_NO_PREALLOC);
 #[map]
-static SEGMENTS: HashMap<SegmentId, Segment> = HashMap::pinned(MAX_ATTACHMENTS, BPF_F_NO_PREALLOC);
+static SEGMENTS: HashMap<SegmentId, FloodList> =
+    HashMap::pinned(MAX_ATTACHMENTS, BPF_F_NO_PREALLOC);
 #[map]
 static DEVICES: HashMap<Device, MemberId> =
-    HashMap::pinned(MAX_BONDS * MAX_SEATS as u32, BPF_F_NO_PREALLOC);
+    HashMap::pinned(MAX_BONDS * MAX_MEMBERS as u32, BPF_F_NO_PREALLOC);
 #[map]
 static CARRIERS: RingBuf = RingBuf::pinned(64 << 10, 0);
 #[map]
@@ -44,21 +45,21 @@ pub fn port(slot: Slot) -> Option<&'static Port> {
 }
 
 #[inline(always)]
-pub fn station(station: Station) -> Option<&'static Port> {
+pub fn fdb_lookup(key: FdbKey) -> Option<&'static Port> {
     // SAFETY: a removed entry stays valid memory while a program runs, and any
     // bytes are a slot.
-    port(*unsafe { STATIONS.get(station) }?)
+    port(*unsafe { STATIONS.get(key) }?)
 }
 
 #[inline(always)]
-pub fn segment(id: SegmentId) -> Option<&'static Segment> {
-    // SAFETY: as in `station`. The agent replaces a segment whole.
+pub fn flood_list(id: SegmentId) -> Option<&'static FloodList> {
+    // SAFETY: as in `fdb_lookup`. The agent replaces a list whole.
     unsafe { SEGMENTS.get(id) }
 }
 
 #[inline(always)]
 pub fn device(device: Device) -> Option<MemberId> {
-    // SAFETY: as in `station`.
+    // SAFETY: as in `fdb_lookup`.
     unsafe { DEVICES.get(device) }.copied()
 }
 

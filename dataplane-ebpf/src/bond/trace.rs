@@ -4,7 +4,7 @@
 //! the link's new state and not its old one.
 
 use aya_ebpf::{helpers::bpf_probe_read_kernel, macros::fexit, programs::FExitContext};
-use weir_dataplane::bond::{Bond, Device, Seat};
+use weir_dataplane::bond::{Bond, Device, MemberIndex};
 
 use super::maps;
 use crate::skb::monotonic_nanos;
@@ -29,7 +29,7 @@ fn report(ctx: &FExitContext, has_carrier: bool) -> Option<()> {
     let member = maps::device(device(ctx.arg(0))?)?;
     let bond = maps::bond(member.bond())?;
     for _ in 0..ATTEMPTS {
-        if try_commit(bond, member.seat(), has_carrier) {
+        if try_commit(bond, member.member_index(), has_carrier) {
             break;
         }
     }
@@ -40,8 +40,8 @@ fn report(ctx: &FExitContext, has_carrier: bool) -> Option<()> {
 /// Out of line, and with an answer that the verifier cannot foresee, so that
 /// the attempts do not multiply its paths.
 #[inline(never)]
-fn try_commit(bond: &Bond, seat: Seat, has_carrier: bool) -> bool {
-    let (old, new) = bond.on_carrier(seat, has_carrier);
+fn try_commit(bond: &Bond, member_index: MemberIndex, has_carrier: bool) -> bool {
+    let (old, new) = bond.on_carrier(member_index, has_carrier);
     core::hint::black_box(bond.commit(old, new, monotonic_nanos()))
 }
 

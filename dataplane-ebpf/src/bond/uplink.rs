@@ -3,7 +3,10 @@
 
 use aya_ebpf::{helpers::generated::bpf_loop, macros::classifier, programs::TcContext};
 use weir_dataplane::{
-    bond::{Bond, Discard, Ethernet, MAX_SEGMENT_PORTS, MemberId, Port, Segment, Station, Trait},
+    bond::{
+        Bond, BondDropReason, BondFlags, Ethernet, FdbKey, FloodList, MAX_SEGMENT_PORTS, MemberId,
+        Port,
+    },
     maps::Slot,
 };
 
@@ -17,23 +20,25 @@ const NOBODY: Slot = Slot(u32::MAX);
 
 #[inline(always)]
 pub fn send(skb: Skb, slot: Slot, port: &Port, bond: &Bond) -> i32 {
-    let Some(header) = Ethernet::of(skb) else { return discard(port, Discard::Error) };
-    if let Some(reason) = port.objection(&header, skb.tag().is_present) {
+    let Some(header) = Ethernet::of(skb) else { return discard(port, BondDropReason::Error) };
+    if let Some(reason) = port.check_egress(&header, skb.tag().is_present) {
         return discard(port, reason);
     }
     let segment = port.segment();
     if !header.destination.is_group() {
-        if let Some(neighbour) = maps::station(Station::new(segment, header.destination)) {
+        if let Some(neighbour) = maps::fdb_lookup(FdbKey::new(segment, header.destination)) {
             return deliver(neighbour);
         }
-    } else if let Some(segment) = maps::segment(segment) {
+    } else if let Some(segment) = maps::flood_list(segment) {
         flood(skb, segment, slot);
     }
-    let Some(seat) = bond.choice().active() else { return discard(port, Discard::NoLink) };
+    let Some(member_index) = bond.state().active() else {
+        return discard(port, BondDropReason::NoLink);
+    };
     if segment.vlan() != 0 && !skb.push_tag(segment.vlan()) {
-        return discard(port, Discard::Error);
+        return discard(port, BondDropReason::Error);
     }
-    skb::redirect(bond.member(seat).ifindex.get() as u32)
+    skb::redirect(bond.member(member_index).ifindex.get() as u32)
 }
 
 /// What arrives on one of an uplink's links.
@@ -46,8 +51,9 @@ pub fn weir_uplink_in(ctx: TcContext) -> i32 {
 /// `None` if the frame is for the host, alone or as well.
 #[inline(always)]
 fn receive(skb: Skb, member: MemberId) -> Option<i32> {
-    let (bond, seat, header) = (maps::bond(member.bond())?, member.seat(), Ethernet::of(skb)?);
-    if bond.take_reply(seat, &header, skb) {
+    let (bond, member_index, header) =
+        (maps::bond(member.bond())?, member.member_index(), Ethernet::of(skb)?);
+    if bond.take_reply(member_index, &header, skb) {
         return Some(CONSUMED);
     }
     let tag = skb.tag();
@@ -56,23 +62,23 @@ fn receive(skb: Skb, member: MemberId) -> Option<i32> {
     }
     let id = member.bond().segment(tag.tci);
     if !header.destination.is_group() {
-        let port = maps::station(Station::new(id, header.destination))?;
-        return Some(if !bond.takes_unicast(seat, skb::monotonic_nanos) {
-            discard(port, Discard::Standby)
+        let port = maps::fdb_lookup(FdbKey::new(id, header.destination))?;
+        return Some(if !bond.takes_unicast(member_index, skb::monotonic_nanos) {
+            discard(port, BondDropReason::Standby)
         } else if tag.is_present && !skb.pop_tag() {
-            discard(port, Discard::Error)
+            discard(port, BondDropReason::Error)
         } else {
             deliver(port)
         });
     }
 
-    let segment = maps::segment(id)?;
-    let is_for_pods = bond.choice().active() == Some(seat)
+    let segment = maps::flood_list(id)?;
+    let is_for_pods = bond.state().active() == Some(member_index)
         && !header.destination.is_link_local()
         // What left by another member, and came back.
         && !bond.is_own(header.source)
-        && maps::station(Station::new(id, header.source)).is_none()
-        && !(bond.has(Trait::MovingHook) && skb.swap_scratch(FLOODED | member.0));
+        && maps::fdb_lookup(FdbKey::new(id, header.source)).is_none()
+        && !(bond.has(BondFlags::MOVING_HOOK) && skb.swap_scratch(FLOODED | member.0));
     if !is_for_pods || (tag.is_present && !skb.pop_tag()) {
         return None;
     }
@@ -83,13 +89,13 @@ fn receive(skb: Skb, member: MemberId) -> Option<i32> {
 
 struct Flood<'a> {
     skb: Skb,
-    segment: &'a Segment,
+    segment: &'a FloodList,
     sender: Slot,
 }
 
 /// The verifier walks a `bpf_loop` once, and a plain loop once for each turn.
 #[inline(always)]
-fn flood(skb: Skb, segment: &Segment, sender: Slot) {
+fn flood(skb: Skb, segment: &FloodList, sender: Slot) {
     let mut flood = Flood { skb, segment, sender };
     let step: extern "C" fn(u64, &Flood<'_>) -> i64 = copy_to;
     // SAFETY: the kernel calls `step` with a count and with `flood`, before it returns.
@@ -107,7 +113,7 @@ extern "C" fn copy_to(turn: u64, flood: &Flood<'_>) -> i64 {
         && let Some(port) = maps::port(slot)
         && !flood.skb.send_copy(port.ifindex.get() as u32)
     {
-        port.count(Discard::Error);
+        port.count(BondDropReason::Error);
     }
     0
 }

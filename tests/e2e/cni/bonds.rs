@@ -203,7 +203,7 @@ fn uplinks_hold_to_their_allow_lists() -> Result<()> {
     ensure!(link(&pod, "net3")?["mtu"] == 2000);
     pod.to(&switch).reach()?;
     node.check(&uplink(), &pod)?;
-    let port = link(&node, weir_net::veth::outer_name(id_of(&pod)?).as_str())?;
+    let port = link(&node, weir_wiring::veth::outer_name(id_of(&pod)?).as_str())?;
     ensure!(
         port["addr_info"] == json!([]) && port["flags"].to_string().contains("NOARP"),
         "{port}"

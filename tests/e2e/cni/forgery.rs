@@ -3,13 +3,14 @@
 
 use std::fs;
 
-use weir_net::link_record::LinkRecords;
 use weir_tests::{inventory::Inventory, prelude::*};
+use weir_wiring::link_record::LinkRecords;
 
 use super::support::{bond, id_of, link, switch};
 
 pub fn cases() -> Vec<Case> {
     vec![
+        case!(a_link_that_takes_the_interfaces_index_lifts_nothing).host_only(),
         case!(del_moves_only_the_real_members_to_the_host).host_only(),
         case!(an_alias_sets_up_no_link_that_reaches_the_host).host_only(),
         case!(a_late_agent_limits_the_real_interface).host_only(),
@@ -101,5 +102,24 @@ fn a_late_agent_limits_the_real_interface() -> Result<()> {
     node.start_agent()?;
     let has_pacer = |name| anyhow::Ok(pod.tc(&format!("qdisc show dev {name}"))?.contains("5745:"));
     ensure!(has_pacer("real")? && !has_pacer("eth0")?);
+    Ok(())
+}
+
+fn a_link_that_takes_the_interfaces_index_lifts_nothing() -> Result<()> {
+    let (node, inner, mut pod) =
+        (Node::start()?, Ns::new("inner")?, Pod::new("web")?.ingress("1M"));
+    node.add(&Conflist::chained(), &mut pod)?;
+    let index = &link(&pod, "eth0")?["ifindex"];
+    pod.ip_batch(&format!(
+        "link set eth0 netns {}\nlink add eth0 index {index} type veth peer name far",
+        inner.name()
+    ))?;
+    eventually("the agent reports it", || {
+        let status = node.attachment(&pod)?;
+        ensure!(status.error.as_ref().is_some_and(|it| it.contains("no longer")), "{status:?}");
+        Ok(())
+    })?;
+    let qdiscs = node.tc(&format!("qdisc show dev {}", pod.host_end().context("no host end")?))?;
+    ensure!(qdiscs.contains("5745:") && !pod.tc("qdisc show")?.contains("5745:"), "{qdiscs}");
     Ok(())
 }

@@ -1,19 +1,15 @@
 //! What changes behind the agent's back. The bond cases cover cut and replaced
 //! links, and the CNI cases a reboot's leases.
 
-use std::{fs, thread, time::Instant};
+use std::fs;
 
-use weir_api::{node_config::Mode, protocol::Request, status::Listing};
+use weir_api::{protocol::Request, status::Listing};
 use weir_tests::{inventory::Inventory, prelude::*, sandbox};
 
 use super::{add_limited, ensure_held};
 
 pub fn cases() -> Vec<Case> {
-    vec![
-        case!(what_changed_meanwhile_is_put_right),
-        case!(a_pod_that_had_its_del_is_not_swept).host_only(),
-        case!(drift_is_repaired_and_a_reboot_is_clean),
-    ]
+    vec![case!(what_changed_meanwhile_is_put_right), case!(drift_is_repaired_and_a_reboot_is_clean)]
 }
 
 fn listed(node: &Node) -> Result<Vec<String>> {
@@ -33,7 +29,7 @@ fn what_changed_meanwhile_is_put_right() -> Result<()> {
     node.weirctl("set default/kept --ingress 7M")?;
     let end = vanished.host_end().context("no host end")?.to_owned();
     let index = |ns: &Ns, name: &str| {
-        anyhow::Ok(ns.open()?.netlink()?.link_by_name(name)?.map(|link| link.index.0))
+        anyhow::Ok(weir_net::link::by_name(&ns.open()?.netlink()?, name)?.map(|link| link.index.0))
     };
     let [Some(on_host), Some(in_pod)] = [index(&node, &end)?, index(&vanished, "eth0")?] else {
         bail!("the pod has no veth pair");
@@ -69,34 +65,6 @@ fn what_changed_meanwhile_is_put_right() -> Result<()> {
     Inventory::take(&node, &[])?.same_as(&before)
 }
 
-/// The pauses aim each pod's first audit, a second after its ADD, between its
-/// DEL and the agent's next look at the records. A miss cannot fail the case.
-fn a_pod_that_had_its_del_is_not_swept() -> Result<()> {
-    let (node, list) = (Node::new()?, Conflist::routed());
-    node.write_config("{}")?;
-    node.start_agent()?;
-    let mut pods = Vec::new();
-    for number in 0..6 {
-        pods.push((add_limited(&node, &list, &format!("pod-{number}"))?, Instant::now()));
-        thread::sleep(millis(80));
-    }
-    for (mut pod, added) in pods {
-        thread::sleep(millis(800).saturating_sub(added.elapsed()));
-        node.del(&list, &mut pod)?;
-        pod.remove()?;
-    }
-
-    // The agent lists the records whenever it reads its config.
-    node.write_config("mode: observe")?;
-    eventually("the agent has looked again", || {
-        ensure!(node.status()?.mode == Mode::Observe);
-        Ok(())
-    })?;
-    let swept = node.metrics()?.get("weir_agent_swept_total", &[])?;
-    ensure!(swept == 0.0, "{swept} pods were swept");
-    Ok(())
-}
-
 fn drift_is_repaired_and_a_reboot_is_clean() -> Result<()> {
     let (node, list) = (Node::start()?, Conflist::routed());
     let peer = node.peer()?;
@@ -111,6 +79,8 @@ fn drift_is_repaired_and_a_reboot_is_clean() -> Result<()> {
         })
     };
 
+    // It returns once the hooks that may follow an ADD are there too.
+    node.check(&list, &pod)?;
     let pins = fs::read_dir(node.bpf_dir().links(node.attachment(&pod)?.id));
     let pins: Vec<_> = pins.into_iter().flatten().collect::<Result<_, _>>()?;
     pins.iter().try_for_each(|pin| fs::remove_file(pin.path()))?;

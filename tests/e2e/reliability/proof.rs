@@ -3,13 +3,13 @@
 use std::{fs, process::Command};
 
 use nix::sys::signal::{Signal, kill};
-use weir_net::link_record::LinkRecords;
 use weir_tests::{
     http,
     inventory::Inventory,
     lan::{Lan, Nic, uplink_config},
     prelude::*,
 };
+use weir_wiring::link_record::LinkRecords;
 
 use super::{add_limited, ensure_held, ensure_refused, wait_for_problem};
 

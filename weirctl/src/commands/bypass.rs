@@ -5,11 +5,12 @@ use std::time::Duration;
 use anyhow::{Context as _, Result};
 use serde::Serialize;
 use weir_api::{client, protocol::Request};
+use weir_bpf::pins::BypassSwitch;
 
-use crate::{Context, agent, pins::BypassSwitch};
+use crate::{Context, agent};
 
 /// This is the command for an incident, so a hung agent gets little time.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -40,7 +41,7 @@ enum Via {
 
 pub fn run(context: &Context, args: &Args) -> Result<()> {
     let on = args.state == State::On;
-    let via = match client::call(&context.agent.run_dir, Request::Bypass { on }, PATIENCE) {
+    let via = match client::call(&context.agent.run_dir, Request::Bypass { on }, TIMEOUT) {
         Ok(()) => Via::Agent,
         Err(error) if !nix::unistd::geteuid().is_root() => return Err(agent::explain(error)),
         Err(error) => {

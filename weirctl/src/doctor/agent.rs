@@ -1,6 +1,9 @@
 //! The agent, and its watch of the API server.
 
-use weir_api::status::{AttachmentStatus, KubernetesStatus};
+use weir_api::{
+    condition::{Condition, Reason},
+    status::KubernetesStatus,
+};
 
 use super::{Evidence, Finding};
 
@@ -14,27 +17,34 @@ pub fn health(evidence: &Evidence) -> Vec<Finding> {
         }
     };
     // The other checks report on limits and on the API server, with better remedies.
-    let away = status.kubernetes.as_ref().and_then(|kubernetes| kubernetes.error.as_ref());
-    let mut findings: Vec<_> = (status.problems.iter())
-        .filter(|problem| away.is_none_or(|error| !problem.starts_with(error)))
-        .filter(|problem| !evidence.attachments.iter().any(|row| is_shown_by(row, problem)))
-        .map(|problem| {
-            Finding::failed(problem, "Correct what it names; the agent notices by itself.")
-        })
-        .collect();
+    let is_for_this_check = |condition: &&Condition| {
+        condition.reason.effect().is_none() && condition.reason != Reason::ApiServerUnreachable
+    };
+    let mut findings = Vec::new();
+    for condition in status.conditions.iter().filter(is_for_this_check) {
+        findings.push(Finding::failed(condition, remedy(condition.reason)));
+    }
+    // An older agent gives no reasons.
+    if status.conditions.is_empty() {
+        findings
+            .extend(status.problems.iter().map(|it| Finding::failed(it, remedy(Reason::Unknown))));
+    }
     if !status.ready {
-        findings.push(Finding::warning("it is still starting", "Run doctor again in a moment."));
+        findings.push(Finding::warning(
+            "it is not ready: it is still starting, or every attachment fails",
+            "Run doctor again in a moment, and see what the check of limits says.",
+        ));
     }
     Finding::ok(format!("version {} is ready, in {} mode", status.version, status.mode))
         .unless(findings)
 }
 
-/// A bond's problems start with its pod and interface too, but are in no row.
-fn is_shown_by(row: &AttachmentStatus, problem: &str) -> bool {
-    let sides = [&row.ingress, &row.egress];
-    let reasons = sides.iter().flat_map(|it| [&it.not_enforced, &it.degraded, &it.invalid]);
-    problem.starts_with(&format!("{} {}: ", row.pod_name(), row.interface))
-        && reasons.chain([&row.error]).flatten().any(|reason| problem.ends_with(reason))
+const fn remedy(reason: Reason) -> &'static str {
+    match reason {
+        Reason::DamagedRecord | Reason::MissingRecord => "Restart the pod that the record was for.",
+        Reason::BondFailed => "Read the agent's log, and restart the pod.",
+        _ => "Correct what it names; the agent notices by itself.",
+    }
 }
 
 pub fn kubernetes(evidence: &Evidence) -> Finding {
@@ -49,24 +59,5 @@ pub fn kubernetes(evidence: &Evidence) -> Finding {
             "Check that the node reaches the API server, that --node-name is the Node's name, and \
              that the agent may list and watch pods, namespaces and nodes.",
         ),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    #[test]
-    fn a_bonds_problem_is_not_left_to_the_check_of_limits() {
-        let row = json!({
-            "id": "0".repeat(32), "namespace": "shop", "pod": "web", "containerId": "c1",
-            "interface": "net1", "network": "n", "kind": "bonded",
-            "ingress": {}, "egress": {"notEnforced": "no qdisc"},
-        });
-        let row = serde_json::from_value(row).unwrap();
-        assert!(is_shown_by(&row, "shop/web net1: the egress limit is not enforced: no qdisc"));
-        assert!(!is_shown_by(&row, "shop/web net1: every link is down"));
     }
 }

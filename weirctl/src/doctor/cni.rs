@@ -1,6 +1,7 @@
 //! The plugin's file, and the configs that call it.
 
 use std::{fs, path::PathBuf};
+use weir_net::link;
 
 use weir_api::{
     node_config::Mode,
@@ -128,7 +129,7 @@ pub fn shapers(evidence: &Evidence) -> Vec<Finding> {
             "Remove its entry, or have `weir-agent install` take it over.",
         ));
     }
-    let links = Netlink::open().and_then(|host| host.links()).unwrap_or_default();
+    let links = Netlink::open().and_then(|host| link::list(&host)).unwrap_or_default();
     let ifbs =
         |prefix| links.iter().filter(|it| it.is_kind("ifb") && it.name.starts_with(prefix)).count();
     if let count @ 1.. = ifbs("bwcali") {

@@ -2,14 +2,17 @@
 
 use weir_api::{
     annotations::{BANDWIDTH, STANDARD_BANDWIDTH},
+    condition::{Effect, Reason},
+    names::AttachmentId,
     node_config::Mode,
     rate::{Direction, Limit},
     record::{Phase, Record},
     status::AttachmentStatus,
 };
+use weir_bpf::pins;
 
 use super::{Evidence, Finding};
-use crate::{live, pins};
+use crate::live;
 
 pub fn enforced(evidence: &Evidence) -> Vec<Finding> {
     let bypass = match &evidence.status {
@@ -46,35 +49,42 @@ fn judge(mut row: AttachmentStatus, is_lifted: bool) -> Option<Finding> {
     }
     let remarks = live::remarks(&row).join("; ");
     let detail = format!("{} {}: {remarks}", row.pod_name(), row.interface);
-    let sides = [&row.ingress, &row.egress];
-    let is_unenforced = sides.iter().any(|side| side.not_enforced.is_some());
-    let remedy = match row.kind.as_str() {
-        _ if remarks.is_empty() => return None,
-        "host" if is_unenforced => "Take the pod off the host's network, or remove its limit.",
-        "missing" if is_unenforced => {
+    if remarks.is_empty() {
+        return None;
+    }
+    // The gravest first. The check of the agent reports a bond that has failed.
+    let reasons = row.conditions.iter().filter(|it| it.reason.effect().is_some());
+    let reason =
+        reasons.min_by_key(|it| it.reason.effect() == Some(Effect::Degraded)).map(|it| it.reason);
+    let remedy = match reason {
+        None if !row.conditions.is_empty() => return None,
+        Some(Reason::HostNetwork) => "Take the pod off the host's network, or remove its limit.",
+        Some(Reason::NotAdopted | Reason::NamespaceUnreachable) => {
             "Restart the pod, or give the agent the host's /run/netns with HostToContainer propagation."
         }
-        _ if sides.iter().any(|side| side.invalid.is_some()) => {
-            "Correct the annotation that it names."
-        }
-        _ if remarks.contains("another program's") => {
+        Some(Reason::InvalidLimit) => "Correct the annotation that it names.",
+        Some(Reason::ForeignQdisc | Reason::ForeignFilter) => {
             "Turn the other shaper off, or leave the standard annotations to it with \
              standardAnnotations: false."
         }
-        _ if is_unenforced || row.error.is_some() => "Read the agent's log, and restart the pod.",
-        _ => {
+        Some(Reason::NoIngressQueue) => {
             return Some(Finding::warning(
                 detail,
                 "Load the kernel module that it names, such as ifb.",
             ));
         }
+        Some(Reason::ExemptionFailed) => {
+            return Some(Finding::warning(detail, "Exempt fewer subnets."));
+        }
+        _ => "Read the agent's log, and restart the pod.",
     };
     Some(Finding::failed(detail, remedy))
 }
 
 /// Pods that asked for a limit while the agent was away.
 fn never_applied(evidence: &Evidence) -> Vec<Finding> {
-    let applied = pins::attachments(&evidence.bpf_dir).unwrap_or_default();
+    let applied = pins::owners(&evidence.bpf_dir).unwrap_or_default();
+    let applied: Vec<_> = applied.iter().map(|owner| AttachmentId(owner.attachment)).collect();
     let asks = |record: &Record, direction: Direction| {
         let limits = &record.limits;
         limits.config[direction].and_then(Limit::bandwidth).or(limits.runtime[direction]).is_some()

@@ -1,5 +1,5 @@
-//! A digest of what the kernel programs are built from. The agent's build
-//! script shares this file.
+//! A digest of what the kernel programs are built from. The build script
+//! of `weir-bpf` shares this file.
 
 use std::{
     fs, io,

@@ -2,19 +2,19 @@
 //! rate is its share of the queue. Slowing the flows with more than the mean
 //! queued therefore both shortens the queue and makes it fair.
 
-use super::{Shape, State, flows::Flow, shape::TARGET};
+use super::{ShaperConfig, State, config::TARGET, flows::Flow};
 use crate::{
     maps::DropReason,
-    time::{Instant, Span},
+    time::{Instant, Ticks},
 };
 
 /// How long the delay must stay above the target before it counts as standing.
 /// Twice the target counts at once: slow start would fill the queue in this time.
-const STANDING: Span = Span::from_millis(50);
+const STANDING: Ticks = Ticks::from_millis(50);
 /// For this long after a signal, any delay above the target counts at once.
-const MEMORY: Span = Span::from_millis(200);
+const MEMORY: Ticks = Ticks::from_millis(200);
 /// The least time that a flow gets to answer one signal before the next.
-const MIN_HOLDOFF: Span = Span::from_millis(15);
+const MIN_HOLDOFF: Ticks = Ticks::from_millis(15);
 /// A flow that stays over its share for this many holdoffs is not listening.
 const UNRESPONSIVE_STRIKES: u32 = 5;
 /// Drops take at most a flow's bytes over this, at delays up to [`LOSS_DELAY`].
@@ -23,7 +23,7 @@ const LOSS_SHARE: u64 = 70;
 /// packets, so on an equal budget it would get fewer drops, and grow further.
 const HOG_LOSS_SHARE: u64 = 25;
 /// Past this delay, the share that may be dropped grows with it.
-const LOSS_DELAY: Span = Span::from_millis(10);
+const LOSS_DELAY: Ticks = Ticks::from_millis(10);
 /// That is for many small windows, which take more loss to hold. A window of more
 /// packets than this needs no such help, and may be one that ignores loss.
 const SMALL_WINDOW: u32 = 16;
@@ -34,14 +34,14 @@ pub(super) struct Arrival {
     pub bytes: u32,
     /// What its flow has queued already.
     pub queued: u32,
-    pub delay: Span,
+    pub delay: Ticks,
     pub now: Instant,
 }
 
 /// Returns why the packet is dropped, if it is.
 #[inline(always)]
 pub(super) fn judge(
-    shape: &Shape,
+    config: &ShaperConfig,
     state: &State,
     flow: &Flow,
     arrival: Arrival,
@@ -50,7 +50,7 @@ pub(super) fn judge(
     let Arrival { queued, delay, now, .. } = arrival;
     // The queue is part of the round trip.
     let holdoff = delay.times(2).max(MIN_HOLDOFF);
-    if is_over_share(shape, flow, queued, holdoff, now) {
+    if is_over_share(config, flow, queued, holdoff, now) {
         return Some(DropReason::FlowLimit);
     }
 
@@ -64,7 +64,8 @@ pub(super) fn judge(
     if state.above_since.get() == Instant::NEVER {
         state.above_since.set(now);
     }
-    if !is_heavy || queued < shape.frame_bytes.wrapping_mul(2) || flow.since_signal(now) < holdoff {
+    if !is_heavy || queued < config.frame_bytes.wrapping_mul(2) || flow.since_signal(now) < holdoff
+    {
         return None;
     }
 
@@ -77,7 +78,7 @@ pub(super) fn judge(
     let is_standing = delay > TARGET.times(2)
         || !(now - state.above_since.get()).is_within(STANDING)
         || (now - state.last_signal.get()).is_within(MEMORY);
-    if !is_standing || queued < shape.bytes_to_drop() || !can_afford(shape, flow, mean, arrival) {
+    if !is_standing || queued < config.bytes_to_drop() || !can_afford(config, flow, mean, arrival) {
         return None;
     }
     flow.signal(now);
@@ -90,10 +91,10 @@ pub(super) fn judge(
 /// A GSO packet is lost whole, so this makes a drop wait for a small one. It
 /// also spares BBR, which does not slow down for a loss however many it gets.
 #[inline(always)]
-fn can_afford(shape: &Shape, flow: &Flow, mean: u64, arrival: Arrival) -> bool {
+fn can_afford(config: &ShaperConfig, flow: &Flow, mean: u64, arrival: Arrival) -> bool {
     let Arrival { bytes, queued, delay, now } = arrival;
     let share = if u64::from(queued) > mean + (mean >> 2) { HOG_LOSS_SHARE } else { LOSS_SHARE };
-    let is_small = queued <= shape.frame_bytes.wrapping_mul(SMALL_WINDOW);
+    let is_small = queued <= config.frame_bytes.wrapping_mul(SMALL_WINDOW);
     let period = if is_small { delay.min(LOSS_DELAY) } else { delay };
     // The flow sends what it has queued once in each `delay`.
     let sent = u64::from(queued).wrapping_mul(flow.since_signal(now).nanos() >> 10);
@@ -103,13 +104,19 @@ fn can_afford(shape: &Shape, flow: &Flow, mean: u64, arrival: Arrival) -> bool {
 /// A burst may fill much of the queue. A flow that keeps it filled is cut back
 /// to the target, so that it neither delays nor starves the flows that listen.
 #[inline(always)]
-fn is_over_share(shape: &Shape, flow: &Flow, queued: u32, holdoff: Span, now: Instant) -> bool {
+fn is_over_share(
+    config: &ShaperConfig,
+    flow: &Flow,
+    queued: u32,
+    holdoff: Ticks,
+    now: Instant,
+) -> bool {
     let since_signal = flow.since_signal(now);
     let strikes = if since_signal > holdoff.times(4) { 0 } else { flow.strikes.get() };
     let share =
-        if strikes >= UNRESPONSIVE_STRIKES { shape.unresponsive_bytes } else { shape.flow_bytes };
+        if strikes >= UNRESPONSIVE_STRIKES { config.unresponsive_bytes } else { config.flow_bytes };
     let is_over = queued > share;
-    let strike = is_over && since_signal >= holdoff.halved(1);
+    let strike = is_over && since_signal >= holdoff.shifted_right(1);
     if strike {
         flow.signal(now);
     }

@@ -2,7 +2,7 @@
 
 use crate::{
     cell::Racy,
-    time::{Instant, Span},
+    time::{Instant, Ticks},
 };
 
 /// With [`WAYS`], the most that keeps a table in one 16 KiB allocation.
@@ -43,6 +43,12 @@ pub(super) struct Flow {
     /// How many times running it has been over its share.
     pub(super) strikes: Racy<u32>,
 }
+
+crate::abi::assert_layout!(Flows, 16128, { 0: 0 });
+crate::abi::assert_layout!(Set, 288, { hashes: 0, flows: 32 });
+crate::abi::assert_layout!(Flow, 32, {
+    seen: 0, last_departure: 8, queued: 16, usage: 20, signalled: 24, strikes: 28,
+});
 
 /// Time in units of 256 ns. Thirty-two bits of them last 18 minutes.
 const COARSE_BITS: u32 = 16;
@@ -104,7 +110,7 @@ impl Flow {
     /// has reached, and returns the bytes still queued. A flow's packets are
     /// taken to be evenly spread up to its last.
     #[inline(always)]
-    pub(super) fn drain(&self, served: Instant, horizon: Span) -> u32 {
+    pub(super) fn drain(&self, served: Instant, horizon: Ticks) -> u32 {
         let (seen, last) = (self.seen.get(), self.last_departure.get());
         let queued = if (last - served).is_within(horizon.times(4)) && last != served {
             let (left, whole) = (coarse((last - served).0 as u64), coarse((last - seen).0 as u64));
@@ -122,12 +128,12 @@ impl Flow {
 
     /// Adds to the flow's recent use, which stops at `most`, and returns it.
     #[inline(always)]
-    pub(super) fn use_for(&self, time: Span, most: Span) -> Span {
+    pub(super) fn use_for(&self, time: Ticks, most: Ticks) -> Ticks {
         let usage = (u64::from(self.usage.get()) + coarse(time.0 as u64) + 1)
             .min(coarse(most.0 as u64))
             .min(u32::MAX.into());
         self.usage.set(usage as u32);
-        Span((usage << COARSE_BITS) as i64)
+        Ticks((usage << COARSE_BITS) as i64)
     }
 
     #[inline(always)]
@@ -142,9 +148,9 @@ impl Flow {
     }
 
     #[inline(always)]
-    pub(super) fn since_signal(&self, now: Instant) -> Span {
+    pub(super) fn since_signal(&self, now: Instant) -> Ticks {
         let elapsed = (coarse(now.0) as u32).wrapping_sub(self.signalled.get());
-        Span(i64::from(elapsed) << COARSE_BITS)
+        Ticks(i64::from(elapsed) << COARSE_BITS)
     }
 
     #[inline(always)]

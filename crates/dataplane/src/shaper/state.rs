@@ -1,13 +1,13 @@
 //! What one direction's shaper remembers between packets.
 
-use super::{Clock, Shape, tag};
+use super::{Clock, ShaperConfig, tag};
 use crate::{
     cell::Racy,
-    time::{Instant, Span},
+    time::{Instant, Ticks},
 };
 
 /// The most that a late pacer counts toward the queue's delay.
-const MAX_LAG: Span = Span::from_millis(100);
+const MAX_LAG: Ticks = Ticks::from_millis(100);
 /// Packets that must miss the host end before the pod gets a queue of its own.
 /// A few may be in flight while a limit is being set.
 const MISSES_FOR_A_QUEUE: u64 = 8;
@@ -26,7 +26,7 @@ pub struct State {
     /// The departure time of the last bulk packet that left the queue.
     released: Racy<Instant>,
     /// How late that packet was.
-    lag: Racy<Span>,
+    lag: Racy<Ticks>,
     misses: Racy<u64>,
     pub(super) backstop: Clock,
     /// When the last bulk packet is due.
@@ -36,6 +36,11 @@ pub struct State {
     reserved: [u64; 5],
 }
 
+crate::abi::assert_layout!(State, 128, {
+    clock: 0, lane: 8, above_since: 16, last_signal: 24, mean_queued: 32, released: 40, lag: 48,
+    misses: 56, backstop: 64, last_departure: 72, most_queued: 80, reserved: 88,
+});
+
 impl State {
     /// A bulk packet that was due at `departure` has left the queue.
     ///
@@ -44,7 +49,7 @@ impl State {
     #[inline(always)]
     pub fn report_release(&self, departure: Instant, now: Instant) {
         self.released.set(departure);
-        self.lag.set((now - departure).max(Span::ZERO).min(MAX_LAG));
+        self.lag.set((now - departure).max(Ticks::ZERO).min(MAX_LAG));
     }
 
     #[inline(always)]
@@ -55,7 +60,7 @@ impl State {
     }
 
     #[inline(always)]
-    pub(super) fn lag(&self) -> Span {
+    pub(super) fn lag(&self) -> Ticks {
         self.lag.get()
     }
 
@@ -74,35 +79,39 @@ impl State {
     }
 
     /// How long a bulk packet that arrives now would wait.
-    pub fn delay(&self, shape: &Shape, now: Instant) -> Span {
-        match self.clock.backlog(now, shape.stale) {
-            Span::ZERO => Span::ZERO,
+    pub fn delay(&self, config: &ShaperConfig, now: Instant) -> Ticks {
+        match self.clock.backlog(now, config.max_lead) {
+            Ticks::ZERO => Ticks::ZERO,
             backlog => backlog + self.lag(),
         }
     }
-}
 
-#[cfg(not(target_arch = "bpf"))]
-impl State {
     /// The size of a state, in the words that the agent reads it as.
+    #[cfg(not(target_arch = "bpf"))]
     pub const WORDS: usize = size_of::<Self>() / size_of::<u64>();
 
     /// A copy of the kernel's state.
+    #[cfg(not(target_arch = "bpf"))]
     pub fn from_words(words: [u64; Self::WORDS]) -> Self {
-        let clock = |index: usize| Clock(crate::cell::Word::new(words[index]));
-        let instant = |index: usize| Racy::new(Instant(words[index]));
+        macro_rules! word {
+            ($field:ident) => {
+                words[core::mem::offset_of!(Self, $field) / size_of::<u64>()]
+            };
+        }
+        let clock = |word| Clock(crate::cell::AtomicWord::new(word));
+        let instant = |word| Racy::new(Instant(word));
         Self {
-            clock: clock(0),
-            lane: clock(1),
-            above_since: instant(2),
-            last_signal: instant(3),
-            mean_queued: Racy::new(words[4]),
-            released: instant(5),
-            lag: Racy::new(Span(words[6] as i64)),
-            misses: Racy::new(words[7]),
-            backstop: clock(8),
-            last_departure: instant(9),
-            most_queued: Racy::new(words[10]),
+            clock: clock(word!(clock)),
+            lane: clock(word!(lane)),
+            above_since: instant(word!(above_since)),
+            last_signal: instant(word!(last_signal)),
+            mean_queued: Racy::new(word!(mean_queued)),
+            released: instant(word!(released)),
+            lag: Racy::new(Ticks(word!(lag) as i64)),
+            misses: Racy::new(word!(misses)),
+            backstop: clock(word!(backstop)),
+            last_departure: instant(word!(last_departure)),
+            most_queued: Racy::new(word!(most_queued)),
             reserved: [0; 5],
         }
     }

@@ -26,48 +26,46 @@ pub struct Qdisc {
     pub handle: u32,
 }
 
-impl Netlink {
-    /// Asks for the one qdisc, since a dump would list every pod's.
-    pub fn qdisc(&self, link: IfIndex, parent: u32) -> Result<Option<Qdisc>> {
-        let query = RouteNetlinkMessage::GetQueueDiscipline(message(link, parent, 0, None));
-        let bodies =
-            match self.request(format_args!("read the qdisc of link {link}"), query, NLM_F_ECHO) {
-                // EINVAL is how the kernel declines to show its placeholder qdisc.
-                Err(error) if error.is(Errno::ENOENT) || error.is(Errno::EINVAL) => {
-                    return Ok(None);
-                }
-                other => other?,
-            };
-        Ok(bodies.first().and_then(|body| {
-            let (_, kind) =
-                body.attributes(HEADER_LEN).find(|(kind, _)| *kind == libc::TCA_KIND)?;
-            Some(Qdisc { kind: netlink::text(kind), handle: body.field(8) })
-        }))
-    }
+/// Asks for the one qdisc, since a dump would list every pod's.
+pub fn get(netlink: &Netlink, link: IfIndex, parent: u32) -> Result<Option<Qdisc>> {
+    let query = RouteNetlinkMessage::GetQueueDiscipline(message(link, parent, 0, None));
+    let bodies =
+        match netlink.request(format_args!("read the qdisc of link {link}"), query, NLM_F_ECHO) {
+            // EINVAL is how the kernel declines to show its placeholder qdisc.
+            Err(error) if error.is(Errno::ENOENT) || error.is(Errno::EINVAL) => {
+                return Ok(None);
+            }
+            other => other?,
+        };
+    Ok(bodies.first().and_then(|body| {
+        let (_, kind) = body.attributes(HEADER_LEN).find(|(kind, _)| *kind == libc::TCA_KIND)?;
+        Some(Qdisc { kind: netlink::text(kind), handle: body.field(8) })
+    }))
+}
 
-    /// Changes the qdisc in place if it has this handle, and otherwise replaces
-    /// it, which drops what it has queued.
-    pub(super) fn set_qdisc(
-        &self,
-        link: IfIndex,
-        parent: u32,
-        handle: u32,
-        kind: &str,
-        options: Vec<u8>,
-    ) -> Result<()> {
-        let change = RouteNetlinkMessage::NewQueueDiscipline(message(
-            link,
-            parent,
-            handle,
-            Some((kind, options)),
-        ));
-        self.request(format_args!("set up the {kind} qdisc"), change, NLM_F_CREATE | NLM_F_REPLACE)
-            .map(drop)
-    }
+/// Changes the qdisc in place if it has this handle, and otherwise replaces
+/// it, which drops what it has queued.
+pub(super) fn set(
+    netlink: &Netlink,
+    link: IfIndex,
+    parent: u32,
+    handle: u32,
+    kind: &str,
+    options: Vec<u8>,
+) -> Result<()> {
+    let change = RouteNetlinkMessage::NewQueueDiscipline(message(
+        link,
+        parent,
+        handle,
+        Some((kind, options)),
+    ));
+    netlink
+        .request(format_args!("set up the {kind} qdisc"), change, NLM_F_CREATE | NLM_F_REPLACE)
+        .map(drop)
+}
 
-    pub fn delete_qdisc(&self, link: IfIndex, parent: u32) -> Result<()> {
-        let deletion = RouteNetlinkMessage::DelQueueDiscipline(message(link, parent, 0, None));
-        let action = format_args!("delete the qdisc of link {link}");
-        unless(&[Errno::ENOENT, Errno::ENODEV], self.request(action, deletion, 0))
-    }
+pub fn delete(netlink: &Netlink, link: IfIndex, parent: u32) -> Result<()> {
+    let deletion = RouteNetlinkMessage::DelQueueDiscipline(message(link, parent, 0, None));
+    let action = format_args!("delete the qdisc of link {link}");
+    unless(&[Errno::ENOENT, Errno::ENODEV], netlink.request(action, deletion, 0))
 }

@@ -81,6 +81,7 @@ capabilities:
     - BPF
     - PERFMON
     - NET_ADMIN
+    - NET_BROADCAST # hearing of qdiscs that are deleted in pods
     - NET_RAW # a bond's probes and announcements
     - SYS_ADMIN # entering a pod's network namespace
     - SYS_NICE # failover must not wait for a busy CPU

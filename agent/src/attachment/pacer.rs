@@ -1,0 +1,58 @@
+//! Keeping a pacer on a link.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use weir_api::{
+    condition::{Condition, Reason},
+    rate::Rate,
+};
+use weir_dataplane::shaper::{Pacer, ShaperConfig};
+use weir_net::{
+    link::LinkHandle,
+    tc::{
+        pacer::{self, PacerSpec, Root},
+        qdisc,
+    },
+};
+
+/// Below this rate `htb` can owe seconds for one packet, and a class keeps its
+/// debt when the rate is raised.
+const SLOW_BITS_PER_SECOND: u64 = 200_000;
+
+/// Makes the link's pacer fit `config`, and says whether it had to be installed.
+/// `old` is what the programs have now. A resync trusts the pacer's settings.
+pub fn ensure(
+    end: LinkHandle<'_>,
+    config: &ShaperConfig,
+    old: &ShaperConfig,
+    is_resync: bool,
+) -> Result<bool> {
+    let spec = match config.pacer {
+        Pacer::FQ => PacerSpec::Fq,
+        _ => PacerSpec::Htb {
+            rate: Rate::clamped(config.bits_per_second),
+            burst: Duration::from_nanos(config.burst.nanos()),
+        },
+    };
+    let mut root = pacer::root(end.netlink, end.link.index)?;
+    let is_there = match &root {
+        Root::Foreign(qdisc) => {
+            let message =
+                format!("{} has another program's root qdisc, {}", end.link.name, qdisc.kind);
+            return Err(Condition::new(Reason::ForeignQdisc, message).into());
+        }
+        Root::Ours(qdisc) => qdisc.kind == spec.kind(),
+        Root::Default => false,
+    };
+    let is_freed =
+        (1..SLOW_BITS_PER_SECOND.min(config.bits_per_second)).contains(&old.bits_per_second);
+    if is_there && is_freed && config.pacer == Pacer::HTB {
+        qdisc::delete(end.netlink, end.link.index, qdisc::ROOT)?;
+        root = Root::Default;
+    }
+    if !is_there || !is_resync {
+        pacer::set(end.netlink, end.link.index, &root, spec)?;
+    }
+    Ok(!is_there)
+}

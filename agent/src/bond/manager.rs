@@ -1,0 +1,371 @@
+//! The node's bonded attachments: making each forward, and `weirctl failover`.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use anyhow::{Context, Result};
+use weir_api::{
+    bond::{BondRecord, MacPolicy},
+    bond_status::{BondStatus, LinkState, LinkStatus},
+    names::{AttachmentId, Mac, UplinkName},
+    protocol::{Refusal, RefusalKind},
+    record::Record,
+    text::{Printable, Quoted},
+};
+use weir_bpf::{Datapath, HookPoint, MmapArrays, Position};
+use weir_dataplane::{
+    bond::{BondId, FdbKey, MacAddr, MemberIndex},
+    maps::{Hook, Slot},
+};
+use weir_net::{
+    link::{self, LinkHandle},
+    netlink::Netlink,
+    packet_socket::PacketSocket,
+    tc::filter::TcAttachType,
+};
+use weir_policy::uplinks::UplinkSpecs;
+use weir_wiring::{
+    claim::Claim,
+    endpoint::{Endpoint, Host},
+    veth,
+};
+
+use super::{
+    failover::{Failover, commands::MonitorCommand},
+    kernel_bond,
+    members::{self, MemberAttacher},
+    port::BondPort,
+    spec::{BondSpec, MemberName},
+    uplink::Uplinks,
+    wiring, worker,
+};
+use crate::status::{bonds::BondStatusStore, counters::RepairKind};
+
+/// One pass over one attachment.
+#[derive(Clone, Copy)]
+pub struct PortJob<'a> {
+    pub record: &'a Record,
+    pub endpoint: &'a Endpoint<'a>,
+    /// A bond's own members, in order.
+    pub claims: &'a [Claim],
+    pub slot: Slot,
+    /// Whether nothing is known to have changed since the last pass.
+    pub is_resync: bool,
+}
+
+impl PortJob<'_> {
+    fn port(&self) -> Result<LinkHandle<'_>> {
+        self.endpoint.host_end().context("the bond's port is gone")
+    }
+
+    /// Returns the hook, if it was not there.
+    fn attach(
+        &self,
+        datapath: &Datapath,
+        hook: Hook,
+        link: LinkHandle<'_>,
+    ) -> Result<Option<RepairKind>> {
+        let (attachment, slot) = (self.record.id(), self.slot);
+        let (side, position) = (TcAttachType::Ingress, Position::Last);
+        let point = HookPoint { attachment, slot, hook, instance: 0, link, side, position };
+        Ok(members::attach(datapath, point)?.then_some(RepairKind::Hook))
+    }
+}
+
+/// One bonded attachment.
+struct Bonded {
+    slot: Slot,
+    /// Which of the attachment's records.
+    created_micros: u64,
+    port: Option<Arc<BondPort>>,
+    /// For a bond in eBPF over the pod's own links.
+    spec: Option<BondSpec>,
+}
+
+pub struct BondManager {
+    pub uplinks: Uplinks,
+    arrays: MmapArrays,
+    failover: Failover,
+    status: Arc<BondStatusStore>,
+    attachments: BTreeMap<AttachmentId, Bonded>,
+}
+
+impl BondManager {
+    pub fn new(arrays: MmapArrays, failover: Failover, status: Arc<BondStatusStore>) -> Self {
+        let uplinks = Uplinks::new(arrays, status.clone());
+        Self { uplinks, arrays, failover, status, attachments: BTreeMap::new() }
+    }
+
+    pub fn sync_uplinks(
+        &mut self,
+        datapath: &mut Datapath,
+        host: &Host,
+        desired: UplinkSpecs,
+    ) -> Result<Vec<RepairKind>> {
+        self.uplinks.sync(datapath, &mut self.failover, host, desired)
+    }
+
+    /// Makes a bonded attachment forward, and returns what was not there. Any other
+    /// attachment is left alone.
+    pub fn apply(&mut self, datapath: &mut Datapath, job: PortJob<'_>) -> Result<Vec<RepairKind>> {
+        let PortJob { record, slot, .. } = job;
+        let (id, created_micros) = (record.id(), record.created_micros);
+        if self.attachments.get(&id).is_some_and(|it| it.created_micros != created_micros) {
+            self.release(id)?;
+        }
+        let Some(wiring) = wiring(record) else { return Ok(Vec::new()) };
+        datapath.bonds.renew(slot, created_micros)?;
+        self.attachments.entry(id).or_insert(Bonded {
+            slot,
+            created_micros,
+            port: None,
+            spec: None,
+        });
+        let mut created = Vec::new();
+        let port = match wiring {
+            BondRecord::Kernel { members } => {
+                self.status.add_attachment(slot, BondId::own(slot), record);
+                self.status
+                    .publish(BondId::own(slot), kernel_bond::snapshot(job.endpoint, members)?);
+                return Ok(created);
+            }
+            BondRecord::Links { mac_policy, all_members_active, options, .. } => {
+                let last = self.attachments.get(&id).and_then(|bonded| bonded.spec.as_ref());
+                let mut spec =
+                    BondSpec::new(BondId::own(slot), options.clone(), own_socket(job, last)?);
+                spec.policy = Some(*mac_policy);
+                spec.all_active = *all_members_active;
+                datapath.bonds.connect_own(slot, job.port()?.link.index);
+                created = add_own_members(datapath, job, &mut spec, last)?;
+                if *mac_policy == MacPolicy::Active {
+                    created.extend(job.attach(datapath, Hook::BondIn, job.endpoint.pod_end())?);
+                }
+                self.run_own_bond(datapath, job, spec)?
+            }
+            BondRecord::Uplink { uplink, vlan, mac, .. } => {
+                let bond = self.uplinks.spec(uplink)?.id;
+                let key = FdbKey::new(
+                    bond.segment(vlan.map_or(0, |vlan| vlan.get())),
+                    MacAddr::new(mac.0),
+                );
+                datapath.bonds.connect_to_uplink(slot, job.port()?.link.index, key)?;
+                self.add_port(job, bond)?
+            }
+        };
+        created.extend(job.attach(datapath, Hook::PortIn, job.port()?)?);
+        // A pod on an uplink has events for all that matters to it, except its port.
+        let has_link = self.arrays.bond(port.bond).state().active().is_some();
+        if !job.is_resync || !port.bond.is_uplink() || job.port()?.link.is_up() != has_link {
+            worker::sync_links(
+                &port,
+                self.arrays,
+                &job.endpoint.host.netlink,
+                &self.failover.monitor,
+            )?;
+        }
+        Ok(created)
+    }
+
+    fn run_own_bond(
+        &mut self,
+        datapath: &mut Datapath,
+        job: PortJob<'_>,
+        spec: BondSpec,
+    ) -> Result<Arc<BondPort>> {
+        self.status.add_attachment(job.slot, spec.id, job.record);
+        self.status.publish(spec.id, spec.snapshot());
+        let added = self.failover.run_bond(datapath, &spec, job.record.netns.cookie)?;
+        let port = self.add_port(job, spec.id)?;
+        members::catch_up(&port.watcher, &spec, &added, port.watcher.take_overflow())?;
+        self.attachments.entry(job.record.id()).and_modify(|bonded| bonded.spec = Some(spec));
+        Ok(port)
+    }
+
+    /// The attachment's port, which the monitor then knows.
+    fn add_port(&mut self, job: PortJob<'_>, bond: BondId) -> Result<Arc<BondPort>> {
+        let PortJob { record, endpoint, slot, .. } = job;
+        let bonded = self.attachments.get_mut(&record.id()).context("the attachment has ended")?;
+        if let Some(port) = &bonded.port {
+            return Ok(port.clone());
+        }
+        let links = (endpoint.link.index, job.port()?.link.index);
+        let port = Arc::new(BondPort::new(record, (slot, bond), &endpoint.netns, links)?);
+        self.failover.monitor.call(|reply| MonitorCommand::AddPort(port.clone(), reply))??;
+        self.status.add_attachment(slot, bond, record);
+        Ok(bonded.port.insert(port).clone())
+    }
+
+    /// Once this returns, the agent holds nothing in the attachment's namespace
+    /// and leaves its links alone. Its pins and map entries are the datapath's to free.
+    pub fn release(&mut self, id: AttachmentId) -> Result<()> {
+        let Some(Bonded { slot, port, .. }) = self.attachments.remove(&id) else { return Ok(()) };
+        self.status.remove_attachment(slot);
+        self.status.withdraw(BondId::own(slot));
+        if let Some(port) = port {
+            port.release();
+            self.failover.monitor.send(MonitorCommand::RemovePort(port));
+        }
+        self.failover.monitor.call(|reply| MonitorCommand::Remove(BondId::own(slot), reply))
+    }
+
+    pub fn switch_uplink(
+        &self,
+        name: &UplinkName,
+        to: Option<&str>,
+    ) -> Result<BondStatus, Refusal> {
+        let spec = self
+            .uplinks
+            .spec(name)
+            .map_err(|error| RefusalKind::Unknown.because(error.to_string()))?;
+        self.switch(spec, to)?;
+        self.show(spec.id)
+    }
+
+    /// For a bond in eBPF over the pod's own links.
+    pub fn switch_own(
+        &self,
+        record: &Record,
+        host: &Netlink,
+        to: Option<&str>,
+    ) -> Result<BondStatus, Refusal> {
+        let Some(Bonded { port: Some(port), spec: Some(spec), .. }) =
+            self.attachments.get(&record.id())
+        else {
+            return Err(not_running());
+        };
+        self.switch(spec, to)?;
+        // So that the old link can be unplugged as soon as the command returns.
+        worker::sync_links(port, self.arrays, host, &self.failover.monitor)
+            .map_err(Refusal::failed)?;
+        self.show(spec.id)
+    }
+
+    pub fn switch_kernel_bond(
+        &self,
+        record: &Record,
+        endpoint: &Endpoint<'_>,
+        to: Option<&str>,
+    ) -> Result<BondStatus, Refusal> {
+        let id = BondId::own(self.attachments.get(&record.id()).ok_or_else(not_running)?.slot);
+        let members = wiring(record).map_or(&[][..], BondRecord::members);
+        let snapshot = || kernel_bond::snapshot(endpoint, members).map_err(Refusal::failed);
+        let status = snapshot()?.status;
+        let link = match to {
+            Some(name) => Some(
+                status
+                    .links
+                    .iter()
+                    .find(|it| it.name == name)
+                    .ok_or_else(|| no_such_link(&status, name))?,
+            ),
+            None => status.links.iter().find(|link| !link.active && link.state == LinkState::Up),
+        };
+        let link =
+            link.filter(|link| link.state == LinkState::Up).ok_or_else(|| unfit(&status, to))?;
+        kernel_bond::switch(endpoint, &link.name).map_err(Refusal::failed)?;
+        self.status.publish(id, snapshot()?);
+        self.show(id)
+    }
+
+    fn switch(&self, spec: &BondSpec, to: Option<&str>) -> Result<(), Refusal> {
+        let index =
+            spec.names.iter().find(|member| Some(member.name.as_str()) == to).map(|it| it.index);
+        if let (Some(name), None) = (to, index) {
+            return Err(no_such_link(&self.show(spec.id)?, name));
+        }
+        let switched =
+            self.failover.monitor.call(|reply| MonitorCommand::Switch(spec.id, index, reply));
+        if switched.map_err(Refusal::failed)? {
+            Ok(())
+        } else {
+            Err(unfit(&self.show(spec.id)?, to))
+        }
+    }
+
+    fn show(&self, id: BondId) -> Result<BondStatus, Refusal> {
+        self.status.status(id).ok_or_else(not_running)
+    }
+}
+
+fn own_socket(job: PortJob<'_>, last: Option<&BondSpec>) -> Result<Arc<PacketSocket>> {
+    Ok(match last {
+        Some(last) => last.socket.clone(),
+        None => Arc::new(PacketSocket::open(&job.endpoint.netns)?),
+    })
+}
+
+/// Fills in the members of a bond over a pod's own links, and returns what was not there.
+fn add_own_members(
+    datapath: &Datapath,
+    job: PortJob<'_>,
+    spec: &mut BondSpec,
+    last: Option<&BondSpec>,
+) -> Result<Vec<RepairKind>> {
+    let (key, Endpoint { netns, netlink, .. }) = (job.record.id(), job.endpoint);
+    let (id, xdp) = (spec.id, spec.options.xdp);
+    let mut attacher = MemberAttacher {
+        datapath,
+        id,
+        key,
+        netns,
+        netlink,
+        xdp,
+        created: Vec::new(),
+        problems: Vec::new(),
+    };
+    let links = link::list(netlink)?;
+    let is_new = attacher.bond().state().switches() == 0 && last.is_none();
+    for (index, claim) in MemberIndex::all().zip(job.claims) {
+        let name = claim.former.name.to_string();
+        if spec.options.primary.as_ref() == Some(&name) {
+            spec.primary = Some(index);
+        }
+        let added = claim
+            .find_in_pod(key, &links)
+            .map(|link| attacher.add_member(index, link, last.and_then(|it| it.member(index))));
+        match added {
+            Some(Ok(mut member)) => {
+                member.probe_mac =
+                    (spec.policy == Some(MacPolicy::None)).then(|| probe_mac(key, index));
+                spec.members[index.get()] = Some(member);
+            }
+            // One member's trouble must not stop a running bond from failing over.
+            Some(Err(error)) if is_new => return Err(error),
+            Some(Err(error)) => attacher.problems.push(format!("{error:#}")),
+            None => attacher.problems.push(format!("the member {name} is gone")),
+        }
+        spec.names.push(MemberName { index, name, permanent_mac: claim.former.mac });
+    }
+    spec.problems = attacher.problems;
+    Ok(attacher.created)
+}
+
+/// Where all members have the bond's address, a standby's probe from it would
+/// draw the pod's traffic to that standby.
+fn probe_mac(id: AttachmentId, index: MemberIndex) -> Mac {
+    let Mac(mut octets) = veth::mac_for(id);
+    octets[0] ^= 0x08;
+    octets[5] ^= index.get() as u8;
+    Mac(octets)
+}
+
+fn describe(links: &[LinkStatus]) -> String {
+    let one = |link: &LinkStatus| {
+        let state = if link.active { "active".to_owned() } else { link.state.to_string() };
+        format!("{} ({state})", Printable(&link.name))
+    };
+    links.iter().map(one).collect::<Vec<_>>().join(", ")
+}
+
+fn no_such_link(status: &BondStatus, name: &str) -> Refusal {
+    let links = describe(&status.links);
+    RefusalKind::Unknown.because(format!("there is no link {}; there are {links}", Quoted(name)))
+}
+
+fn unfit(status: &BondStatus, to: Option<&str>) -> Refusal {
+    let which = to.map_or("no standby can".to_owned(), |to| format!("{} cannot", Quoted(to)));
+    RefusalKind::Invalid.because(format!("{which} take over: {}", describe(&status.links)))
+}
+
+fn not_running() -> Refusal {
+    RefusalKind::Failed.because("the bond is not running")
+}

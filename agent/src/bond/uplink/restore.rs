@@ -1,0 +1,58 @@
+//! Leaving a host's link as it was before an uplink took it.
+
+use anyhow::Result;
+use rtnetlink::packet_route::link::LinkFlags;
+use weir_api::paths::BpfDir;
+use weir_bpf::MmapArrays;
+use weir_dataplane::bond::{BONDS, Bond, MAX_MEMBERS, MemberIndex, MemberMask};
+use weir_net::{
+    link::{self, IfIndex},
+    netlink::Netlink,
+    tc::filter::{self, TcAttachType},
+};
+
+/// The link that each member has in the maps.
+pub fn member_links(bond: &Bond) -> [Option<IfIndex>; MAX_MEMBERS] {
+    bond.members.each_ref().map(|it| Some(IfIndex(it.ifindex.get() as u32)).filter(|it| it.0 != 0))
+}
+
+/// Takes off a link what is not pinned: clsact filters and promiscuous mode.
+pub fn restore_link(
+    host: &Netlink,
+    bond: &Bond,
+    member_index: MemberIndex,
+    index: IfIndex,
+) -> Result<()> {
+    let ours = MemberMask(bond.promiscuous.get() as u8);
+    if let Some(link) = link::by_index(host, index)? {
+        let filters = filter::list(host, index, TcAttachType::Ingress)?;
+        for filter in filters.iter().filter(|filter| filter.is_ours()) {
+            filter::delete(host, index, TcAttachType::Ingress, filter)?;
+            filter::remove_unused_clsact(host, index)?;
+        }
+        if ours.has(member_index) {
+            link::set_flags(host, &link, LinkFlags::Promisc, LinkFlags::empty())?;
+        }
+    }
+    bond.promiscuous.set(ours.without(MemberMask::only(member_index)).0.into());
+    Ok(())
+}
+
+pub fn restore_links(host: &Netlink, bond: &Bond) -> Result<()> {
+    let present = MemberIndex::all()
+        .zip(member_links(bond))
+        .filter_map(|(member_index, link)| Some((member_index, link?)));
+    present
+        .map(|(member_index, link)| restore_link(host, bond, member_index, link))
+        .fold(Ok(()), Result::and)
+}
+
+/// For uninstalling: takes off every uplink's links what removing the pins
+/// does not. No agent may be running.
+pub fn restore_uplinks(dir: &BpfDir) -> Result<()> {
+    if !dir.map(BONDS).exists() {
+        return Ok(());
+    }
+    let (arrays, host) = (MmapArrays::open(dir)?, &Netlink::open()?);
+    arrays.uplinks().map(|(id, _)| restore_links(host, arrays.bond(id))).fold(Ok(()), Result::and)
+}

@@ -1,0 +1,317 @@
+//! The controller's [`Backend`] on a real node.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
+
+use anyhow::{Context, Result, ensure};
+use tracing::{debug, warn};
+use weir_api::{
+    bond::BondRecord,
+    bond_status::BondStatus,
+    condition::{Condition, Reason},
+    names::{AttachmentId, UplinkName},
+    paths::RunDir,
+    protocol::Refusal,
+    record::{NetnsCookie, Record},
+};
+use weir_bpf::{Datapath, pins::BypassSwitch};
+use weir_dataplane::{
+    bond::{BondId, MemberIndex},
+    maps::{Flags, Hook, Owner, Slot},
+};
+use weir_net::{
+    link::{self, IfIndex},
+    netns::Netns,
+    nsid::NetnsId,
+    peer::HostEnd,
+    route,
+};
+use weir_policy::uplinks::UplinkSpecs;
+use weir_wiring::{
+    endpoint::{Endpoint, Host},
+    link_record::{LinkRecord, LinkRecords},
+    presence::{self, Presence},
+    teardown,
+};
+
+use super::backend::{Backend, Job};
+use crate::{
+    attachment::{
+        apply::{Applied, Applier, Stage},
+        drift::Drift,
+        search::{Candidate, Search},
+        takeover::Takeover,
+    },
+    bond::{
+        self,
+        manager::{BondManager, PortJob},
+    },
+    dirs::Dirs,
+    status::counters::RepairKind,
+};
+
+/// The hooks that DEL need not wait for. Those of a bond's members are not among
+/// them, since the members go on to other uses.
+const RETIRED_HOOKS: [Hook; 5] =
+    [Hook::PodOut, Hook::HostIn, Hook::HostOut, Hook::PodIn, Hook::PodQueue];
+
+pub struct Node {
+    datapath: Datapath,
+    bypass: BypassSwitch,
+    host: Host,
+    bonds: BondManager,
+    takeover: Takeover,
+    run_dir: RunDir,
+    link_records: LinkRecords,
+    /// Each attachment's namespace and host end, as netlink's events name them.
+    places: BTreeMap<AttachmentId, (NetnsId, Option<IfIndex>)>,
+}
+
+impl Node {
+    pub fn new(datapath: Datapath, bonds: BondManager, dirs: &Dirs) -> Result<Self> {
+        Ok(Self {
+            bypass: BypassSwitch::open(&dirs.bpf())?,
+            host: Host::open()?,
+            takeover: Takeover::load(&dirs.run()),
+            link_records: LinkRecords::of(&dirs.run()),
+            run_dir: dirs.run(),
+            places: BTreeMap::new(),
+            datapath,
+            bonds,
+        })
+    }
+
+    /// The slot's owner, if the slot has been given to this very record.
+    fn owner(&self, record: &Record) -> Option<Owner> {
+        let owner = self.datapath.maps.owner(self.datapath.maps.slot(record.id())?)?;
+        (owner.created_micros == record.created_micros).then_some(owner)
+    }
+
+    /// The index of the pod's interface, where it is known.
+    fn index(&self, record: &Record) -> Option<IfIndex> {
+        match self.owner(record) {
+            Some(owner) => Some(IfIndex(owner.ifindex)),
+            None => self.link_records.load_for(record)?.interface,
+        }
+    }
+
+    /// The link record, which is made here for a pod that release 0.1.0 added.
+    fn link_record(&self, record: &Record, endpoint: &Endpoint<'_>) -> Result<LinkRecord> {
+        if let Some(links) = self.link_records.load_for(record) {
+            return Ok(links);
+        }
+        let mut links = LinkRecord::new(record, &endpoint.netns)?;
+        links.interface = Some(endpoint.link.index);
+        links.members = self.link_records.claims_for(record);
+        if !links.members.is_empty() {
+            let (in_pod, slot) = (link::list(&endpoint.netlink)?, self.slot(record.id()));
+            let bond = slot.map(|slot| self.datapath.bonds.arrays.bond(BondId::own(slot)));
+            for (index, claim) in MemberIndex::all().zip(&mut links.members) {
+                let known = bond.map_or(0, |bond| bond.member(index).ifindex.get());
+                claim.resolve(record.id(), &in_pod, IfIndex(known as u32));
+            }
+        }
+        // A full run dir must not keep the agent from the pods that it has.
+        self.link_records.save(record.id(), &links).unwrap_or_else(|error| debug!("{error}"));
+        Ok(links)
+    }
+
+    /// A pod can move its interface away, and give the index to a link of its own.
+    fn check_identity(&self, record: &Record, endpoint: &Endpoint<'_>) -> Result<()> {
+        let Some(slot) = self.owner(record).and(self.slot(record.id())) else { return Ok(()) };
+        let flags = self.datapath.maps.attachment(slot)?.flags;
+        ensure!(
+            endpoint.peer.is_some() || !flags.intersects(Flags::HOST_IN | Flags::HOST_OUT),
+            "{} is no longer the link that leads to the host",
+            record.interface
+        );
+        Ok(())
+    }
+
+    /// Takes off the links what is not pinned.
+    fn clear_links(&mut self, record: &Record) -> Result<()> {
+        let Some(netns) = Netns::find(&record.netns)? else { return Ok(()) };
+        let Some(endpoint) = open(&self.host, netns, record, self.index(record))? else {
+            return Ok(());
+        };
+        Applier::new(&mut self.datapath, &endpoint, &self.link_records, record.id(), Stage::Full)?
+            .remove_all()
+    }
+}
+
+/// Only a bond has its other end in the pod. Any other veth that does is the pod's own.
+fn open<'a>(
+    host: &'a Host,
+    netns: Netns,
+    record: &Record,
+    index: Option<IfIndex>,
+) -> Result<Option<Endpoint<'a>>> {
+    let mut endpoint = Endpoint::open(host, netns, &record.interface, index)?;
+    if let Some(endpoint) = &mut endpoint
+        && matches!(endpoint.peer, Some(HostEnd::InPod(_)))
+        && !matches!(bond::wiring(record), Some(BondRecord::Links { .. }))
+    {
+        endpoint.peer = None;
+    }
+    Ok(endpoint)
+}
+
+impl Backend for Node {
+    fn locate(&mut self, record: &Record) -> Result<Presence> {
+        if let Some(netns) = Netns::find(&record.netns)? {
+            return Ok(Presence::Here(netns));
+        }
+        let presence =
+            presence::locate(&record.netns, self.link_records.load_for(record).as_ref())?;
+        if matches!(presence, Presence::Unreachable) {
+            self.bonds.release(record.id())?;
+        }
+        Ok(presence)
+    }
+
+    fn apply(&mut self, job: &Job<'_>, netns: Netns) -> Result<Applied> {
+        let Job { record, plan, .. } = *job;
+        let (id, is_new) = (record.id(), self.owner(record).is_none());
+        let endpoint = open(&self.host, netns, record, self.index(record))?
+            .with_context(|| format!("the pod has no interface {}", record.interface))?;
+        self.check_identity(record, &endpoint)?;
+        let links = self.link_record(record, &endpoint)?;
+        let host_end = endpoint.host_end().filter(|end| end.is_on_host).map(|end| end.link.index);
+        self.places.insert(id, (links.nsid, host_end));
+        if is_new {
+            self.takeover.survey(record, &endpoint);
+        }
+        let may_defer = is_new && bond::wiring(record).is_none() && !self.takeover.is_pending(id);
+        let stage =
+            if job.stage == Stage::Essential && !may_defer { Stage::Full } else { job.stage };
+
+        let (created_micros, ifindex) = (record.created_micros, endpoint.link.index.0);
+        let slot = self.datapath.claim(Owner {
+            attachment: id.0,
+            created_micros,
+            ifindex,
+            reserved: 0,
+        })?;
+        let takeover_plan = job.may_take_over.then_some(plan);
+        let applied = self.takeover.around(record, &endpoint, takeover_plan, stage, |stage| {
+            Applier::new(&mut self.datapath, &endpoint, &self.link_records, id, stage)?.apply(plan)
+        });
+
+        // Neither a bond nor its limits depend on the other being in order.
+        let is_resync = stage == Stage::Resync;
+        let port = PortJob { record, endpoint: &endpoint, claims: &links.members, slot, is_resync };
+        let bonded = self.bonds.apply(&mut self.datapath, port);
+        let mut applied = applied?;
+        match bonded {
+            Ok(created) => applied.created.extend(created),
+            Err(error) => {
+                applied.conditions.push(Condition::new(Reason::BondFailed, format!("{error:#}")));
+                applied.should_retry = true;
+            }
+        }
+        Ok(applied)
+    }
+
+    /// It carries on past errors, and returns the first.
+    fn release(&mut self, id: AttachmentId, record: Option<&Record>) -> Result<()> {
+        self.places.remove(&id);
+        self.takeover.forget(id);
+        let unbonded = self.bonds.release(id);
+        let mut cleared = self.datapath.retire(id, &RETIRED_HOOKS);
+        if let Some(record) = record
+            && self.slot(id).is_some()
+        {
+            // The runtime may be deleting the link at this moment. A second look then
+            // finds nothing to clear.
+            cleared = cleared.and(self.clear_links(record).or_else(|_| self.clear_links(record)));
+        }
+        unbonded.and(cleared).and(self.datapath.free(id))
+    }
+
+    fn detach_retired(&mut self) -> bool {
+        self.datapath.detach_retired()
+    }
+
+    fn unwire(&mut self, record: &Record) {
+        for error in teardown::unwire(&self.run_dir, record) {
+            warn!(pod = %record.pod_name(), "cannot clean up: {error}");
+        }
+    }
+
+    fn slot(&self, id: AttachmentId) -> Option<Slot> {
+        self.datapath.maps.slot(id)
+    }
+
+    fn attachments(&self) -> Result<BTreeSet<AttachmentId>> {
+        self.datapath.attachments()
+    }
+
+    fn has_had_del(&self, id: AttachmentId) -> bool {
+        !self.datapath.has_pin_dir(id)
+    }
+
+    fn affected_by(&mut self, drift: &Drift) -> Vec<AttachmentId> {
+        let Drift { changes, hooks } = drift;
+        self.bonds.uplinks.note_drift(changes, hooks);
+        let mut ids = Vec::new();
+        for (id, (netns, host_end)) in &self.places {
+            if changes.has_overflowed
+                || hooks.contains(id)
+                || changes.namespaces.contains(netns)
+                || host_end.is_some_and(|link| changes.host_links.contains(&link))
+            {
+                ids.push(*id);
+            }
+        }
+        ids
+    }
+
+    fn find_interfaces(
+        &self,
+        addresses: &[IpAddr],
+        mut claimed: Vec<NetnsCookie>,
+    ) -> Vec<Result<Candidate, String>> {
+        let host = &self.host.netlink;
+        claimed.extend(self.host.netns.cookie());
+        let search = Search::run(host, claimed);
+        addresses
+            .iter()
+            .map(|ip| search.find(*ip, route::direct_link(host, *ip)).cloned())
+            .collect()
+    }
+
+    fn note_interface(&self, record: &Record, index: IfIndex) -> Result<()> {
+        let netns = Netns::find(&record.netns)?.context("its namespace has just ended")?;
+        let links = LinkRecord { interface: Some(index), ..LinkRecord::new(record, &netns)? };
+        Ok(self.link_records.save(record.id(), &links)?)
+    }
+
+    fn sync_uplinks(&mut self, desired: UplinkSpecs) -> Result<Vec<RepairKind>> {
+        self.bonds.sync_uplinks(&mut self.datapath, &self.host, desired)
+    }
+
+    fn uplink_mtu(&self, name: &UplinkName) -> Result<u32> {
+        self.bonds.uplinks.mtu(name, &self.host.netlink)
+    }
+
+    fn fail_over_uplink(&self, name: &UplinkName, to: Option<&str>) -> Result<BondStatus, Refusal> {
+        self.bonds.switch_uplink(name, to)
+    }
+
+    fn fail_over(&self, record: &Record, to: Option<&str>) -> Result<BondStatus, Refusal> {
+        if !matches!(bond::wiring(record), Some(BondRecord::Kernel { .. })) {
+            return self.bonds.switch_own(record, &self.host.netlink, to);
+        }
+        let find = || {
+            let netns = Netns::find(&record.netns)?.context("the bond is gone")?;
+            open(&self.host, netns, record, self.index(record))?.context("the bond is gone")
+        };
+        self.bonds.switch_kernel_bond(record, &find().map_err(Refusal::failed)?, to)
+    }
+
+    fn set_bypass(&mut self, on: bool) -> Result<()> {
+        self.bypass.set(on)
+    }
+}

@@ -1,0 +1,191 @@
+//! Typed access to the shaper's pinned maps.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result};
+use aya::maps::{
+    Array, HashMap, LpmTrie, MapData, MapError, PerCpuArray, PerCpuHashMap, PerCpuValues,
+    lpm_trie::Key,
+};
+use ipnet::IpNet;
+use weir_api::{names::AttachmentId, paths::BpfDir, rate::Direction};
+use weir_dataplane::{
+    maps::{self, Attachment, Counters, MAX_ATTACHMENTS, Owner, Slot, Subnet, Volume},
+    shaper::{Flows, State},
+};
+
+use crate::map::{PodValue, open, tolerate};
+
+/// `BPF_NOEXIST`.
+const ONLY_IF_ABSENT: u64 = 1;
+
+/// A subnet as a key's prefix length and data.
+type SubnetKey = (u32, Subnet);
+
+pub struct ShaperMaps {
+    owners: HashMap<MapData, u32, PodValue<Owner>>,
+    attachments: Array<MapData, PodValue<Attachment>>,
+    volumes: PerCpuArray<MapData, PodValue<[Volume; 2]>>,
+    counters: PerCpuHashMap<MapData, u32, PodValue<[Counters; 2]>>,
+    shapers: Array<MapData, [u64; State::WORDS]>,
+    flows: HashMap<MapData, u32, [u8; size_of::<Flows>()]>,
+    unshaped: LpmTrie<MapData, PodValue<Subnet>, u8>,
+    /// The reverse of `owners`.
+    slots: BTreeMap<AttachmentId, Slot>,
+    /// What `unshaped` holds, which cannot be listed by slot.
+    subnets: BTreeMap<Slot, BTreeSet<SubnetKey>>,
+    /// Slots are handed out in turn, so that a stub that was left behind does
+    /// not soon speak for another pod.
+    last_slot: Slot,
+    /// Free slots whose stubs are still attached.
+    pub(crate) reserved: BTreeSet<Slot>,
+    cpus: usize,
+}
+
+impl ShaperMaps {
+    pub fn open(dir: &BpfDir) -> Result<Self> {
+        let owners: HashMap<_, u32, PodValue<Owner>> = open(dir, maps::OWNERS)?;
+        let slots = (owners.iter())
+            .map(|entry| {
+                entry.map(|(slot, PodValue(owner))| (AttachmentId(owner.attachment), Slot(slot)))
+            })
+            .collect::<Result<BTreeMap<_, _>, _>>()?;
+        let unshaped: LpmTrie<_, PodValue<Subnet>, u8> = open(dir, maps::UNSHAPED)?;
+        let mut subnets = BTreeMap::<_, BTreeSet<_>>::new();
+        for key in unshaped.keys() {
+            let (len, PodValue(subnet)) = key.map(|key| (key.prefix_len(), key.data()))?;
+            subnets.entry(subnet.slot).or_default().insert((len, subnet));
+        }
+        Ok(Self {
+            attachments: open(dir, maps::ATTACHMENTS)?,
+            volumes: open(dir, maps::VOLUMES)?,
+            counters: open(dir, maps::COUNTERS)?,
+            shapers: open(dir, maps::SHAPERS)?,
+            flows: open(dir, maps::FLOWS)?,
+            last_slot: slots.values().max().copied().unwrap_or(Slot(0)),
+            cpus: aya::util::nr_cpus().map_err(|(_, error)| error)?,
+            reserved: BTreeSet::new(),
+            owners,
+            unshaped,
+            slots,
+            subnets,
+        })
+    }
+
+    pub(crate) fn owned(&self) -> impl Iterator<Item = AttachmentId> {
+        self.slots.keys().copied()
+    }
+
+    pub fn slot(&self, id: AttachmentId) -> Option<Slot> {
+        self.slots.get(&id).copied()
+    }
+
+    pub fn owner(&self, slot: Slot) -> Option<Owner> {
+        self.owners.get(&slot.0, 0).ok().map(|owner| owner.0)
+    }
+
+    /// Gives the owner a slot with counters, or updates the one that it has.
+    pub(crate) fn claim(&mut self, owner: Owner) -> Result<Slot> {
+        let id = AttachmentId(owner.attachment);
+        let slot = self.slot(id).map_or_else(|| self.free_slot(), Ok)?;
+        if self.owner(slot) != Some(owner) {
+            self.owners
+                .insert(slot.0, PodValue(owner), 0)
+                .context("cannot record the attachment's slot")?;
+            self.slots.insert(id, slot);
+        }
+        // The counters come last: once they exist, the volumes are this owner's.
+        if matches!(self.counters.get(&slot.0, 0), Err(MapError::KeyNotFound)) {
+            self.volumes.set(slot.0, self.zeros()?, 0)?;
+            self.counters
+                .insert(slot.0, self.zeros()?, 0)
+                .context("cannot make the attachment's counters")?;
+        }
+        Ok(slot)
+    }
+
+    fn zeros<T: bytemuck::Pod>(&self) -> Result<PerCpuValues<PodValue<T>>> {
+        Ok(vec![PodValue(T::zeroed()); self.cpus].try_into()?)
+    }
+
+    fn free_slot(&mut self) -> Result<Slot> {
+        self.last_slot = (1..=MAX_ATTACHMENTS)
+            .map(|step| Slot((self.last_slot.0 + step) % MAX_ATTACHMENTS))
+            .find(|slot| !self.reserved.contains(slot) && self.owner(*slot).is_none())
+            .with_context(|| {
+                format!("the map of attachments is full: a node holds {MAX_ATTACHMENTS}")
+            })?;
+        Ok(self.last_slot)
+    }
+
+    /// Empties the attachment's slot. The owner goes last, so that an agent
+    /// that dies here finds the rest again.
+    pub(crate) fn free(&mut self, id: AttachmentId) -> Result<()> {
+        let Some(slot) = self.slot(id) else { return Ok(()) };
+        self.set_attachment(slot, Attachment::default())?;
+        self.set_unshaped(slot, &[])?;
+        self.remove_shaper(slot, Direction::Ingress)?;
+        self.remove_shaper(slot, Direction::Egress)?;
+        tolerate(libc::ENOENT, self.counters.remove(&slot.0))?;
+        tolerate(libc::ENOENT, self.owners.remove(&slot.0))?;
+        self.slots.remove(&id);
+        Ok(())
+    }
+
+    pub fn attachment(&self, slot: Slot) -> Result<Attachment> {
+        Ok(self.attachments.get(&slot.0, 0)?.0)
+    }
+
+    pub fn set_attachment(&mut self, slot: Slot, attachment: Attachment) -> Result<()> {
+        Ok(self.attachments.set(slot.0, PodValue(attachment), 0)?)
+    }
+
+    pub fn shaper(&self, slot: Slot, direction: Direction) -> Result<State> {
+        Ok(State::from_words(self.shapers.get(&slot.shaper(direction), 0)?))
+    }
+
+    /// Gives a direction its flow table, unless it has one.
+    pub fn add_shaper(&mut self, slot: Slot, direction: Direction) -> Result<()> {
+        let inserted =
+            self.flows.insert(slot.shaper(direction), [0; size_of::<Flows>()], ONLY_IF_ABSENT);
+        tolerate(libc::EEXIST, inserted).context("cannot make the flow table")
+    }
+
+    /// Forgives a direction's backlog.
+    pub fn reset_shaper(&mut self, slot: Slot, direction: Direction) -> Result<()> {
+        Ok(self.shapers.set(slot.shaper(direction), [0; State::WORDS], 0)?)
+    }
+
+    pub fn remove_shaper(&mut self, slot: Slot, direction: Direction) -> Result<()> {
+        tolerate(libc::ENOENT, self.flows.remove(&slot.shaper(direction)))?;
+        self.reset_shaper(slot, direction)
+    }
+
+    pub fn set_unshaped(&mut self, slot: Slot, subnets: &[IpNet]) -> Result<()> {
+        let wanted: BTreeSet<_> = subnets.iter().map(|subnet| subnet_key(slot, subnet)).collect();
+        let held = self.subnets.entry(slot).or_default();
+        for (len, subnet) in &*held - &wanted {
+            tolerate(libc::ENOENT, self.unshaped.remove(&Key::new(len, PodValue(subnet))))?;
+            held.remove(&(len, subnet));
+        }
+        for (len, subnet) in &wanted - held {
+            self.unshaped.insert(&Key::new(len, PodValue(subnet)), 0, 0).with_context(|| {
+                format!("cannot exempt a subnet; a node holds {} in all", maps::MAX_SUBNETS)
+            })?;
+            held.insert((len, subnet));
+        }
+        if wanted.is_empty() {
+            self.subnets.remove(&slot);
+        }
+        Ok(())
+    }
+}
+
+fn subnet_key(slot: Slot, subnet: &IpNet) -> SubnetKey {
+    let (ip_version, address) = match subnet {
+        IpNet::V4(subnet) => (4, u128::from(subnet.network().to_bits()) << 96),
+        IpNet::V6(subnet) => (6, subnet.network().to_bits()),
+    };
+    let data = Subnet { slot, ip_version, address: address.to_be_bytes() };
+    (Subnet::FIXED_BITS + u32::from(subnet.prefix_len()), data)
+}

@@ -1,0 +1,109 @@
+//! The kernel's numbers for an attachment's namespace and links.
+//!
+//! A record names these by paths and names, which can be hidden from the agent
+//! or changed by the pod. The plugin notes the numbers at ADD, before the pod
+//! runs. The agent notes them for a pod that it adopts, or that release 0.1.0
+//! added.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use weir_api::{
+    names::AttachmentId,
+    paths::RunDir,
+    record::{Kind, NetnsCookie, Record},
+    store::{self, StoreError, Versioned},
+};
+use weir_net::{
+    Result,
+    link::IfIndex,
+    netlink::Netlink,
+    netns::Netns,
+    nsid::{self, NetnsId},
+};
+
+use crate::claim::Claim;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct LinkRecord {
+    /// Which of the attachment's records this belongs to.
+    pub created_micros: u64,
+    /// The node's own namespace, in which the pod's has the number `nsid`.
+    pub host: NetnsCookie,
+    pub nsid: NetnsId,
+    /// The pod's interface. Absent until ADD has made it.
+    pub interface: Option<IfIndex>,
+    /// What the interface's `gso_max_segs` was, while the agent has it capped.
+    pub gso_max_segs: Option<u32>,
+    /// A bond's own links. They stay here after the record has gone, for as long
+    /// as one may still come back to the host.
+    pub members: Vec<Claim>,
+}
+
+impl Versioned for LinkRecord {
+    const VERSION: u32 = 1;
+}
+
+impl LinkRecord {
+    /// The calling thread must be in the node's own namespace.
+    pub fn new(record: &Record, pod: &Netns) -> Result<Self> {
+        Ok(Self {
+            created_micros: record.created_micros,
+            host: Netns::current()?.cookie()?,
+            nsid: nsid::get_or_assign(&Netlink::open()?, pod)?,
+            interface: None,
+            gso_max_segs: None,
+            members: Vec::new(),
+        })
+    }
+}
+
+/// The link records in a run dir.
+#[derive(Debug, Clone)]
+pub struct LinkRecords(pub PathBuf);
+
+impl LinkRecords {
+    pub fn of(run_dir: &RunDir) -> Self {
+        Self(run_dir.path().join("link-records"))
+    }
+
+    pub fn path(&self, id: AttachmentId) -> PathBuf {
+        self.0.join(format!("{id}.json"))
+    }
+
+    pub fn ids(&self) -> Vec<AttachmentId> {
+        store::ids_in(&self.0).unwrap_or_default()
+    }
+
+    /// `None` also for one that is damaged: every user can do without.
+    pub fn load(&self, id: AttachmentId) -> Option<LinkRecord> {
+        store::load(&self.path(id)).ok()?
+    }
+
+    /// The one that belongs to `record`, and not to an earlier one of its ID.
+    pub fn load_for(&self, record: &Record) -> Option<LinkRecord> {
+        self.load(record.id()).filter(|links| links.created_micros == record.created_micros)
+    }
+
+    /// The members of `record`'s bond, as well as they are known.
+    pub fn claims_for(&self, record: &Record) -> Vec<Claim> {
+        let Kind::Bonded(bond) = &record.kind else { return Vec::new() };
+        match self.load_for(record) {
+            Some(links) if links.members.len() == bond.members().len() => links.members,
+            _ => bond.members().iter().cloned().map(Claim::by_alias).collect(),
+        }
+    }
+
+    pub fn save(
+        &self,
+        id: AttachmentId,
+        links: &LinkRecord,
+    ) -> std::result::Result<(), StoreError> {
+        store::save(&self.path(id), links)
+    }
+
+    pub fn remove(&self, id: AttachmentId) -> std::result::Result<(), StoreError> {
+        store::remove(&self.path(id))
+    }
+}
