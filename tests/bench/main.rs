@@ -50,7 +50,7 @@ enum Benchmark {
     Failover(failover::Args),
     /// How soon an annotation takes effect, and the agent's memory. On the host only.
     Kubernetes(kubernetes::Args),
-    /// Costs on a full node, failover of many pods, and leaks. On the host by default.
+    /// A full node: costs, a storm of DELs, repairs, failover and leaks. On the host by default.
     Scale(scale::Args),
 }
 

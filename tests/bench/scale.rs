@@ -1,9 +1,11 @@
-//! What a full node costs, whether many pods fail over together, and whether
-//! anything leaks.
+//! What a full node costs, how it takes a storm of DELs, how soon it is repaired,
+//! whether many pods fail over together, and whether anything leaks.
 
 mod costs;
 mod cut;
 mod fleet;
+mod repair;
+mod storm;
 mod usage;
 
 use anyhow::{Result, ensure};
@@ -23,8 +25,28 @@ const FULL: usize = 250;
 /// Enough for the agent's threads and buffers to have reached their size.
 const WARM_UP_CYCLES: usize = 64;
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Part {
+    /// All pods are deleted at once, and one is added meanwhile
+    Storm,
+    /// Time, memory and idle CPU, and their growth with the number of pods
+    Costs,
+    /// The time until a deleted qdisc or hook is back
+    Repair,
+    /// What cycles of ADD and DEL leave behind
+    Leaks,
+    /// The outage of many pods on one uplink
+    Cuts,
+}
+
 #[derive(clap::Args)]
 pub struct Args {
+    /// [default: all]
+    #[arg(long, value_delimiter = ',')]
+    part: Vec<Part>,
+    /// Storms of each kind, for each plugin
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
+    storms: u8,
     /// Limited pods on the full node. Past 250, targets for time and memory grow in step
     #[arg(long, default_value_t = FULL as u16, value_parser = clap::value_parser!(u16).range(26..=3800))]
     pods: u16,
@@ -37,46 +59,73 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<Report> {
+    let wants = |part| args.part.is_empty() || args.part.contains(&part);
     let node = Node::new()?;
     node.write_config("{}")?;
     node.start_agent()?;
-    let (peer, mut fleet) = (node.peer()?, Fleet::new(&node));
-    let pods = usize::from(args.pods);
+    let (pods, mut fleet) = (usize::from(args.pods), Fleet::new(&node));
+    let (mut results, mut targets) = (json!({}), Vec::new());
 
+    if wants(Part::Storm) {
+        results["storms"] = storm::measure(&node, pods, args.storms, &mut targets)?;
+        // The other parts measure an agent that has not held these pods.
+        node.stop_agent()?;
+        node.start_agent()?;
+    }
+    if wants(Part::Costs) {
+        let (sizes, idle) = costs(&mut fleet, pods, &mut targets)?;
+        results["sizes"] = json!(sizes);
+        results["idlePercent"] = json!(idle);
+    }
+    if wants(Part::Repair) {
+        fleet.grow_to(pods)?;
+        results["repairs"] = repair::measure(&fleet, &mut targets)?;
+    }
+    if wants(Part::Leaks) {
+        fleet.grow_to(pods)?;
+        let [before, after] = churn(&fleet, args.cycles, &mut targets)?;
+        results["cycles"] = json!({"count": args.cycles, "before": before, "after": after});
+    }
+    if wants(Part::Cuts) {
+        fleet.grow_to(pods)?;
+        let cuts = cut::measure(&fleet, args.uplink_pods)?;
+        targets.extend(cuts.targets(args.uplink_pods));
+        results["cuts"] = json!(cuts);
+    }
+    Ok(Report { name: "scale", results, targets })
+}
+
+/// Grows the fleet to `pods`. Returns the costs at both sizes, and the idle CPU.
+fn costs(
+    fleet: &mut Fleet<'_>,
+    pods: usize,
+    targets: &mut Vec<Target>,
+) -> Result<([Costs; 2], f64)> {
+    let peer = fleet.node.peer()?;
     costs::TABLE.header();
     fleet.grow_to(FEW)?;
-    let few = Costs::measure(&fleet, &peer)?;
+    let few = Costs::measure(fleet, &peer)?;
     fleet.grow_to(pods)?;
-    let many = Costs::measure(&fleet, &peer)?;
-    let idle = usage::idle_percent(&node, pods)?;
+    let many = Costs::measure(fleet, &peer)?;
+    let idle = usage::idle_percent(fleet.node, pods)?;
 
     let (case, growth) = (format!("{pods} pods"), format!("{FEW} to {pods} pods"));
     let size = (pods as f64 / FULL as f64).max(1.0);
     let grown = |what, cost: fn(&Costs) -> f64| {
         Target::new(what, &growth, cost(&many) / cost(&few), AtMost(1.5))
     };
-    let mut targets = vec![
+    targets.extend([
         Target::new("enforced after 32 ADDs at a time", &case, many.enforced, AtLeast(pods as f64)),
         grown("growth of time per ADD", |it| it.add_ms),
         grown("growth of scrape time per pod", |it| it.scrape_ms / it.pods as f64),
         grown("growth of cost per packet", |it| it.send_ns),
-        Target::new("resident MiB", &case, many.usage.resident_mib, AtMost(50.0 * size)),
+        Target::new("resident MiB", &case, many.usage.resident_mib, AtMost(25.0 * size)),
         Target::new("idle CPU, % of a core", &case, idle, AtMost(1.0)),
         Target::new("BPF maps, MiB", &case, many.usage.maps_mib, AtMost(32.0 * size)),
         Target::new("scrape, ms", &case, many.scrape_ms, AtMost(100.0 * size)),
         Target::new("restart to ready, s", &case, many.restart_s, AtMost(2.0 * size)),
-    ];
-
-    let [before, after] = churn(&fleet, args.cycles, &mut targets)?;
-    let cuts = cut::measure(&fleet, args.uplink_pods)?;
-    targets.extend(cuts.targets(args.uplink_pods));
-    let results = json!({
-        "sizes": [few, many],
-        "idlePercent": idle,
-        "cycles": {"count": args.cycles, "before": before, "after": after},
-        "cuts": cuts,
-    });
-    Ok(Report { name: "scale", results, targets })
+    ]);
+    Ok(([few, many], idle))
 }
 
 fn churn(fleet: &Fleet<'_>, cycles: usize, targets: &mut Vec<Target>) -> Result<[Usage; 2]> {

@@ -7,6 +7,7 @@ pub mod edt;
 use std::{
     ffi::CString,
     os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd},
+    path::Path,
 };
 
 use anyhow::{Context, Result};
@@ -60,6 +61,24 @@ fn pin(object: &OwnedFd, path: &str) -> Result<()> {
     Errno::result(unsafe {
         libc::syscall(libc::SYS_bpf, BPF_OBJ_PIN, attr.as_ptr(), size_of_val(&attr))
     })?;
+    Ok(())
+}
+
+/// Takes a pinned link off its hook, and leaves the pin.
+pub fn detach_link(pin: &Path) -> Result<()> {
+    const BPF_OBJ_GET: libc::c_int = 7;
+    const BPF_LINK_DETACH: libc::c_int = 34;
+    let call = |command: libc::c_int, attr: [u64; 2]| {
+        // SAFETY: the kernel only reads `attr` and the path, which outlive the call.
+        Errno::result(unsafe {
+            libc::syscall(libc::SYS_bpf, command, attr.as_ptr(), size_of_val(&attr))
+        })
+    };
+    let path = CString::new(pin.as_os_str().as_encoded_bytes())?;
+    let fd = call(BPF_OBJ_GET, [path.as_ptr() as u64, 0])?;
+    // SAFETY: the descriptor is new.
+    let link = unsafe { OwnedFd::from_raw_fd(fd as libc::c_int) };
+    call(BPF_LINK_DETACH, [link.as_raw_fd() as u64, 0])?;
     Ok(())
 }
 

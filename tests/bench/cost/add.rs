@@ -8,7 +8,6 @@ use serde_json::{Value, json};
 use weir_tests::{
     cni::plugin_config,
     conflist::{self, Conflist},
-    harness::is_emulated,
     node::Node,
     pod::Pod,
     stats,
@@ -31,16 +30,8 @@ pub fn measure(node: &Node, count: u16, targets: &mut Vec<Target>) -> Result<Val
     for (name, times) in [("weir", &weir), ("stock", &stock)] {
         TABLE.row([name.to_owned(), figure(stats::median(times)), spread(times)]);
     }
-    // Under emulation each attachment waits long for RCU, so there it is only reported.
-    if !is_emulated() {
-        let ratio = stats::median(&weir) / stats::median(&stock);
-        targets.push(Target::new(
-            "median ADD over stock's",
-            "both limits",
-            ratio,
-            Bound::AtMost(1.0),
-        ));
-    }
+    let ratio = stats::median(&weir) / stats::median(&stock);
+    targets.push(Target::new("median ADD over stock's", "both limits", ratio, Bound::AtMost(1.0)));
     Ok(json!({"weirMs": weir, "stockMs": stock}))
 }
 

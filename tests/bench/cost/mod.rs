@@ -32,7 +32,7 @@ pub struct Args {
     /// Turns that each pod of a set takes
     #[arg(long, default_value_t = 800, value_parser = value_parser!(u16).range(1..))]
     rounds: u16,
-    /// ADDs of each plugin [default: 41; under emulation, 9]
+    /// ADDs of each plugin [default: 41; under emulation, 21]
     #[arg(long, value_parser = value_parser!(u16).range(1..))]
     adds: Option<u16>,
 }
@@ -51,7 +51,7 @@ pub fn run(args: &Args) -> Result<Report> {
         results["packets"] = packets::measure(&node, args, &mut targets)?;
     }
     if wants(Part::Add) {
-        let count = args.adds.unwrap_or(if is_emulated() { 9 } else { 41 });
+        let count = args.adds.unwrap_or(if is_emulated() { 21 } else { 41 });
         results["add"] = add::measure(&node, count, &mut targets)?;
     }
     if wants(Part::Programs) {

@@ -10,7 +10,7 @@ use std::{
 use anyhow::anyhow;
 use weir_tests::prelude::*;
 
-const ADDS_AT_ONCE: usize = 32;
+pub const ADDS_AT_ONCE: usize = 32;
 const CYCLES_AT_ONCE: usize = 8;
 const GATEWAY: Ipv4Addr = Ipv4Addr::new(198, 18, 64, 1);
 /// The numbers of pods that come and go start here.
@@ -42,16 +42,20 @@ pub fn in_parallel<T: Send>(
     })
 }
 
-/// A pod that is limited both ways, and its routed network.
-fn pod(number: usize) -> Result<(Pod, Conflist)> {
+/// An address of its own for each `number`.
+pub fn static_ipam(number: usize) -> Value {
     let address = Ipv4Addr::from_bits(GATEWAY.to_bits() + 1 + number as u32);
-    let ipam = json!({
+    json!({
         "type": "static",
         "addresses": [{"address": format!("{address}/18"), "gateway": GATEWAY}],
         "routes": [{"dst": "0.0.0.0/0"}],
-    });
+    })
+}
+
+/// A pod that is limited both ways, and its routed network.
+fn pod(number: usize) -> Result<(Pod, Conflist)> {
     let pod = Pod::new(&format!("pod-{number}"))?.egress("10G").ingress("10G");
-    Ok((pod, Conflist::routed().with(json!({"ipam": ipam, "onAgentDown": "deny"}))))
+    Ok((pod, Conflist::routed().with(json!({"ipam": static_ipam(number), "onAgentDown": "deny"}))))
 }
 
 impl<'a> Fleet<'a> {
