@@ -13,10 +13,14 @@ mod reliability;
 mod rig;
 mod shaping;
 mod takeover;
+mod upgrade;
 mod weirctl;
+mod witness;
 
 fn main() {
     let mut cases = Vec::new();
+    // First, since it takes longest.
+    cases.extend(upgrade::cases());
     cases.extend(api_server::cases());
     cases.extend(bond::cases());
     cases.extend(clients::cases());

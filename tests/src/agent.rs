@@ -8,13 +8,17 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use nix::unistd::Pid;
+use nix::{
+    sys::stat::Mode,
+    unistd::{Pid, mkfifo},
+};
 
 use crate::{
     http,
     metrics::Metrics,
     node::Node,
     process::{Daemon, binary},
+    release::Release,
     sandbox,
     wait::eventually,
 };
@@ -29,7 +33,13 @@ pub struct Agent(pub Command);
 impl Default for Agent {
     /// `weir-agent run`, with the node config if one has been written.
     fn default() -> Self {
-        let mut command = Command::new(binary("weir-agent"));
+        Self::new(binary("weir-agent"))
+    }
+}
+
+impl Agent {
+    fn new(program: PathBuf) -> Self {
+        let mut command = Command::new(program);
         // Tests that run in a pod must not reach the cluster around them.
         command.arg("run").env_clear().env("NO_COLOR", "1").env("RUST_BACKTRACE", "1");
         command.envs(std::env::vars().filter(|(key, _)| key == "PATH" || key.ends_with("_LOG")));
@@ -38,9 +48,12 @@ impl Default for Agent {
         }
         Self(command)
     }
-}
 
-impl Agent {
+    /// As the default, of that release.
+    pub fn of(release: Release) -> Result<Self> {
+        Ok(Self::new(release.binary("weir-agent")?))
+    }
+
     /// Adds `args`, split at spaces.
     pub fn args(mut self, args: &str) -> Self {
         self.0.args(args.split_whitespace());
@@ -82,6 +95,25 @@ impl Node {
         ensure!(slot.is_none(), "the agent is already running");
         *slot = Some(Daemon::spawn("agent", &mut agent.0)?);
         Ok(())
+    }
+
+    /// The same, but `prepare` gets the process before the agent's first instruction.
+    pub fn spawn_agent_paused<T>(
+        &self,
+        Agent(agent): Agent,
+        prepare: impl FnOnce(Pid) -> Result<T>,
+    ) -> Result<T> {
+        let fifo = sandbox::scratch("agent-may-start");
+        mkfifo(&fifo, Mode::S_IRWXU)?;
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-c", r#"read -r _ <"$0" && exec "$@""#]).arg(&fifo);
+        shell.arg(agent.get_program()).args(agent.get_args()).env_clear();
+        shell.envs(agent.get_envs().filter_map(|(key, value)| Some((key, value?))));
+        self.spawn_agent(Agent(shell))?;
+        let prepared = prepare(self.agent_pid()?)?;
+        fs::write(&fifo, "\n")?;
+        fs::remove_file(fifo)?;
+        Ok(prepared)
     }
 
     pub fn wait_until_ready(&self) -> Result<()> {

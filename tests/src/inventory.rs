@@ -67,7 +67,25 @@ impl Inventory {
 
     /// Map entries are the agent's alone, and outlast a DEL while it is away.
     pub fn without_maps(&self) -> Self {
-        Self(self.0.iter().filter(|line| !line.starts_with("map ")).cloned().collect())
+        self.with_maps(&[])
+    }
+
+    /// Without the entries of any other map.
+    pub fn with_maps(&self, names: &[String]) -> Self {
+        let is_named =
+            |line: &str| names.iter().any(|name| line.starts_with(&format!("map {name:?}:")));
+        Self(
+            self.0
+                .iter()
+                .filter(|line| !line.starts_with("map ") || is_named(line))
+                .cloned()
+                .collect(),
+        )
+    }
+
+    /// Without the files in `dir`.
+    pub fn without(&self, dir: &Path) -> Self {
+        Self(self.0.iter().filter(|line| !Path::new(line).starts_with(dir)).cloned().collect())
     }
 
     /// Fails with the differences, if there are any.

@@ -25,7 +25,6 @@ use nix::{
     unistd::Pid,
 };
 
-/// A trap for the threads that a process has now.
 #[derive(Debug)]
 pub struct Trap {
     tracer: JoinHandle<Result<bool>>,
@@ -33,15 +32,36 @@ pub struct Trap {
 }
 
 impl Trap {
-    /// Lets `process` make `steps` changes, and kills it before the next.
+    /// Lets the threads that `process` has now make `steps` changes, and kills it before the next.
     pub fn set(process: Pid, steps: usize) -> Result<Self> {
+        let mut seen = 0;
+        Self::new(process, 0, move || {
+            seen += 1;
+            Ok(seen > steps)
+        })
+    }
+
+    /// Kills `process` before the first change at which `is_due`, in any thread that it has
+    /// or starts.
+    pub fn when(
+        process: Pid,
+        is_due: impl FnMut() -> Result<bool> + Send + 'static,
+    ) -> Result<Self> {
+        Self::new(process, libc::PTRACE_O_TRACECLONE, is_due)
+    }
+
+    fn new(
+        process: Pid,
+        options: libc::c_int,
+        is_due: impl FnMut() -> Result<bool> + Send + 'static,
+    ) -> Result<Self> {
         let (disarmed, (ready, set)) = (Arc::new(AtomicBool::new(false)), mpsc::channel());
         let flag = disarmed.clone();
         // When this thread ends, the kernel lets go of all that it traces.
         let tracer = thread::spawn(move || {
             for thread in fs::read_dir(format!("/proc/{process}/task"))? {
                 let thread = Pid::from_raw(thread?.file_name().to_string_lossy().parse()?);
-                let options = libc::PTRACE_O_TRACESYSGOOD as usize;
+                let options = (options | libc::PTRACE_O_TRACESYSGOOD) as usize;
                 match ptrace(libc::PTRACE_SEIZE, thread, options)
                     .and_then(|()| ptrace(libc::PTRACE_INTERRUPT, thread, 0))
                 {
@@ -50,7 +70,7 @@ impl Trap {
                 }
             }
             ready.send(())?;
-            trace(process, steps, &flag)
+            trace(process, is_due, &flag)
         });
         let trap = Self { tracer, disarmed };
         match set.recv() {
@@ -79,7 +99,11 @@ fn ptrace(request: libc::c_uint, thread: Pid, data: usize) -> nix::Result<()> {
     Errno::result(unsafe { libc::ptrace(request, thread.as_raw(), 0usize, data) }).map(drop)
 }
 
-fn trace(process: Pid, mut steps: usize, disarmed: &AtomicBool) -> Result<bool> {
+fn trace(
+    process: Pid,
+    mut is_due: impl FnMut() -> Result<bool>,
+    disarmed: &AtomicBool,
+) -> Result<bool> {
     loop {
         let status = waitpid(None, Some(WaitPidFlag::__WALL | WaitPidFlag::__WNOTHREAD))?;
         let (thread, signal) = match status {
@@ -91,12 +115,9 @@ fn trace(process: Pid, mut steps: usize, disarmed: &AtomicBool) -> Result<bool> 
         match entering(thread) {
             _ if disarmed.load(Ordering::SeqCst) => return Ok(false),
             Some((libc::SYS_exit_group, _)) => return Ok(false),
-            Some((call, arguments)) if is_change(thread, call, arguments) => {
-                if steps == 0 {
-                    kill(process, Signal::SIGKILL)?;
-                    return Ok(true);
-                }
-                steps -= 1;
+            Some((call, arguments)) if is_change(thread, call, arguments) && is_due()? => {
+                kill(process, Signal::SIGKILL)?;
+                return Ok(true);
             }
             _ => {}
         }

@@ -5,7 +5,9 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 use aya::programs::{SchedClassifier, TcAttachType};
 
-use crate::{bpf::load_fentry, lan::hub, node::STOCK_PLUGINS, ns::Ns, process::which};
+use crate::{
+    bpf::load_fentry, lan::hub, node::STOCK_PLUGINS, ns::Ns, process::which, release::Release,
+};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Need {
@@ -20,6 +22,8 @@ pub enum Need {
     Fentry,
     /// The virtio-net NICs of [`crate::lan::Lan::hub_cables`].
     Hubs,
+    /// The programs of [`Release::Previous`].
+    PreviousRelease,
     /// A program on `PATH`.
     Tool(&'static str),
     /// One of the reference CNI plugins.
@@ -48,6 +52,7 @@ impl Need {
             Self::Tcx => (SchedClassifier::query_tcx("lo", TcAttachType::Ingress).map(drop))
                 .context("the kernel has no tcx"),
             Self::Fentry => load_fentry().context("the kernel refuses tracing programs"),
+            Self::PreviousRelease => Release::Previous.binary("weir").map(drop),
             Self::Hubs => hub::probe(),
             Self::Tool(name) if which(name).is_some() => Ok(()),
             Self::Plugin(name) if Path::new(STOCK_PLUGINS).join(name).exists() => Ok(()),

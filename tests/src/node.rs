@@ -24,6 +24,7 @@ use crate::{
     ns::Ns,
     pod::Pod,
     process::{CommandExt, Daemon, binary},
+    release::Release,
     sandbox,
     wait::PATIENCE,
 };
@@ -78,6 +79,13 @@ impl Node {
 
     pub fn install_weir_as(&self, name: &str) -> Result<()> {
         Ok(symlink(binary("weir"), self.plugin_dir().join(name))?)
+    }
+
+    /// Puts that release's plugin in the place of `weir`.
+    pub fn install_plugin(&self, release: Release) -> Result<()> {
+        let path = self.plugin_dir().join("weir");
+        fs::remove_file(&path)?;
+        Ok(symlink(release.binary("weir")?, path)?)
     }
 
     /// Installs a shell script as a plugin.

@@ -45,6 +45,13 @@ pub fn cargo(args: &str) -> Command {
     command
 }
 
+/// `git` in the checkout.
+pub fn git() -> Command {
+    let mut command = Command::new("git");
+    command.current_dir(root());
+    command
+}
+
 /// `PATH`, and the system's tools even where a user's `PATH` lacks them.
 pub fn search_path() -> String {
     format!("{}:/usr/sbin:/sbin", env::var("PATH").unwrap_or_default())

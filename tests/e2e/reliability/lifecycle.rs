@@ -1,16 +1,12 @@
 //! Kills, restarts and upgrades, under traffic.
 
-use std::{collections::BTreeMap, thread, time::Instant};
+use std::{thread, time::Instant};
 
 use weir_dataplane::maps::{LAYOUT, LAYOUT_VERSION};
-use weir_tests::{
-    harness::is_emulated,
-    lan::{Lan, Nic, uplink_config},
-    prelude::*,
-    traffic::{NumberedReport, Running, TcpReport},
-};
+use weir_tests::prelude::*;
 
-use super::{LIMIT, add_limited, ensure_refused, programs};
+use super::{ensure_refused, programs};
+use crate::witness::{Witness, node_on_lan};
 
 const KILLS: u32 = 20;
 
@@ -21,73 +17,8 @@ pub fn cases() -> Vec<Case> {
     ]
 }
 
-/// Traffic through a chained pod and both kinds of bonded pod, and the counters
-/// as they last stood.
-struct Witness {
-    start: Instant,
-    streams: Vec<Running<NumberedReport>>,
-    connections: Vec<Running<TcpReport>>,
-    counters: BTreeMap<String, f64>,
-}
-
-impl Witness {
-    /// A direction that TCP fills drops packets by design, so the numbered
-    /// packets take each pod's other direction.
-    fn start(node: &Node, lan: &Lan) -> Result<Self> {
-        let peer = node.peer()?;
-        let chained = add_limited(node, &Conflist::chained(), "chained")?;
-        let shared = add_limited(node, &Conflist::on_uplink("lan", 0), "shared")?;
-        let own = add_limited(node, &Conflist::bonded(&lan.cables(node, Nic::Veth)?), "own")?;
-        let packets = Numbered::every(millis(if is_emulated() { 40 } else { 4 })).grace(secs(10));
-        let (start, mut streams, mut connections) = (Instant::now(), Vec::new(), Vec::new());
-        for (from, to) in [(&*chained, &peer), (&lan.peer, &*shared), (&*own, &lan.peer)] {
-            to.to(from).reach()?;
-            streams.push(packets.start(to.to(from))?);
-            connections.push(Tcp::lasting(secs(400)).start(from.to(to))?);
-        }
-        Ok(Self { start, streams, connections, counters: BTreeMap::new() })
-    }
-
-    fn sees_traffic(&self) -> Result<()> {
-        self.streams.iter().try_for_each(|stream| stream.wait_for_more(1))?;
-        self.connections.iter().try_for_each(|connection| connection.wait_for_more(1))
-    }
-
-    fn sees_counters_rise(&mut self, node: &Node) -> Result<()> {
-        self.sees_traffic()?;
-        let counters: BTreeMap<_, _> = (node.metrics()?.samples.into_iter())
-            .filter(|it| it.name.ends_with("_total") && !it.name.starts_with("weir_agent_"))
-            .map(|it| (format!("{}{:?}", it.name, it.labels), it.value))
-            .collect();
-        for (series, before) in &self.counters {
-            let now = counters.get(series);
-            ensure!(now >= Some(before), "{series} went from {before} to {now:?}");
-        }
-        ensure!(counters != self.counters, "nothing is counted");
-        self.counters = counters;
-        Ok(())
-    }
-
-    /// A few milliseconds with no limit would pass more than the margin.
-    fn finish(self) -> Result<()> {
-        for connection in self.connections {
-            let bits = connection.stop()?.received.bytes as f64 * 8.0;
-            let allowed = LIMIT * (self.start.elapsed().as_secs_f64() + 0.1);
-            ensure!(bits <= allowed, "{bits} bits passed where the limit allows {allowed:.0}");
-        }
-        for stream in self.streams {
-            let report = stream.stop()?;
-            ensure!(report.is_complete(), "{report:?}");
-        }
-        Ok(())
-    }
-}
-
 fn kills_and_upgrades_lose_nothing() -> Result<()> {
-    let (node, lan) = (Node::new()?, Lan::new()?);
-    // The node has the LAN peer's address too, as its own pods' gateway.
-    node.sysctl("ipv4/conf/all/arp_ignore", "1")?;
-    node.write_config(&uplink_config(&lan.cables(&node, Nic::Veth)?, json!({})))?;
+    let (node, lan) = node_on_lan()?;
     node.start_agent()?;
     let mut witness = Witness::start(&node, &lan)?;
     witness.sees_counters_rise(&node)?;
@@ -129,7 +60,7 @@ fn kills_and_upgrades_lose_nothing() -> Result<()> {
     node.start_agent()?;
     ensure!(programs::running(&node)? == first, "the rollback left a newer program");
     witness.sees_counters_rise(&node)?;
-    witness.finish()
+    witness.finish(&node)
 }
 
 /// An agent that starts on an empty node hands out the first slot again.

@@ -31,12 +31,19 @@ pub use requests::{Requests, RequestsReport};
 pub use tcp::{Congestion, Tcp, TcpReport};
 
 use crate::{
+    harness::is_emulated,
     ns::Ns,
     wait::{eventually, millis},
 };
 
 /// How often a waiting thread looks whether it should end.
 const TICK: Duration = millis(20);
+
+/// The least share of its limit that a sender who wants more must get, as payload. A busy
+/// machine reaches it, and a shaper that charged each packet twice would not.
+pub fn least_load() -> f64 {
+    if is_emulated() { 0.6 } else { 0.8 }
+}
 
 /// From one namespace to an address in another; see [`Ns::to`].
 #[derive(Debug, Clone, Copy)]

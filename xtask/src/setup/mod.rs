@@ -3,6 +3,7 @@
 pub mod apt;
 pub mod cache;
 pub mod conda;
+pub mod previous;
 
 use std::{env, path::PathBuf};
 

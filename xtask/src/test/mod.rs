@@ -5,7 +5,7 @@ pub mod cluster;
 mod tally;
 
 use std::{
-    fs,
+    env, fs,
     io::{BufRead, BufReader},
     process::{Command, ExitCode, Stdio},
     time::Instant,
@@ -19,12 +19,16 @@ use crate::{
     ebpf,
     rig::{Machine, Profile, STAGE},
     setup,
-    shell::{Run, cargo, step, target_dir},
+    shell::{Run, cargo, git, step, target_dir},
     vm::{Kernel, StaleBreakpoint, Vm},
 };
 
 /// How often a stage starts again after a fault of the emulator's.
 const MAX_REBOOTS: usize = 3;
+/// Tells the rig where the previous release's programs are.
+const PREVIOUS_RELEASE: &str = "WEIR_TEST_PREVIOUS_RELEASE";
+/// It outranks the seed in a property test's own config.
+const SEED: &str = "PROPTEST_RNG_SEED";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Stage {
@@ -84,6 +88,7 @@ impl Stage {
 /// `cargo xtask setup`.
 pub fn set_up() -> Result<()> {
     setup::rig()?;
+    setup::previous::programs()?;
     ebpf::set_up()?;
     Stage::value_variants().iter().try_for_each(|stage| stage.prepare().map(drop))
 }
@@ -119,6 +124,9 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     }
     ensure!(!tally.is_empty() || stages == [Stage::Lints], "no test matches");
     step(format_args!("Took: {}", times.join(", ")));
+    if let Some(restarts) = tally.restarts() {
+        println!("{restarts}");
+    }
     for failure in tally.failures() {
         println!("FAILED: {failure}");
     }
@@ -137,10 +145,18 @@ fn lints() -> Result<()> {
     ebpf::clippy()
 }
 
+/// A commit always tries the same cases, and the next one tries others.
+fn seed_of_commit() -> u64 {
+    let hash = git().args(["rev-parse", "HEAD"]).text().unwrap_or_default();
+    hash.get(..16).and_then(|digits| u64::from_str_radix(digits, 16).ok()).unwrap_or(1)
+}
+
 fn unit_tests(args: &Args, tally: &mut Tally) -> Result<()> {
-    step("Unit tests");
+    let seed = env::var(SEED).unwrap_or_else(|_| seed_of_commit().to_string());
+    step(format_args!("Unit tests, with {SEED}={seed}"));
     let mut child = cargo("test --workspace --no-fail-fast --")
         .args(&args.filter)
+        .env(SEED, seed)
         .stdout(Stdio::piped())
         .spawn()?;
     for line in BufReader::new(child.stdout.take().context("no output")?).lines() {
@@ -168,6 +184,16 @@ fn end_to_end(
     if stage == Stage::Cluster {
         cluster::build_products(profile, &cases)?;
     }
+    let upgrades = cases.lines().filter(|line| line.starts_with("upgrade::"));
+    let upgrades: Vec<_> = upgrades.map(|line| line.trim_end_matches(": test")).collect();
+    if !upgrades.is_empty() {
+        match setup::previous::programs()? {
+            Some(dir) => vars.push((PREVIOUS_RELEASE, dir.to_string_lossy().into_owned())),
+            // There the clone must have its history, or upgrades would go untested.
+            None if env::var("CI").is_ok_and(|value| value == "true") => {}
+            None => tally.allow_skipping(&upgrades),
+        }
+    }
     let out = target_dir().join("e2e");
     let report = out.join(format!("{name}.txt"));
     fs::create_dir_all(&out)?;
@@ -188,6 +214,7 @@ fn end_to_end(
             break;
         }
         step(format_args!("Starting {name} again: {StaleBreakpoint}"));
+        tally.restart(&name);
         fs::write(&report, "")?;
         passed = stage.machine().run(&command, &vars, &out);
     }

@@ -1,6 +1,6 @@
 //! The outcomes of all stages, added up.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 #[derive(Debug, Default)]
 pub struct Tally {
@@ -9,6 +9,9 @@ pub struct Tally {
     failures: Vec<String>,
     seen: BTreeSet<String>,
     ran: BTreeSet<String>,
+    may_skip: BTreeSet<String>,
+    /// How often each stage started again.
+    restarts: BTreeMap<String, usize>,
 }
 
 impl Tally {
@@ -42,8 +45,28 @@ impl Tally {
         &self.failures
     }
 
+    /// Counts a restart of the stage's virtual machine.
+    pub fn restart(&mut self, stage: &str) {
+        *self.restarts.entry(stage.to_owned()).or_default() += 1;
+    }
+
+    /// A line for the summary, if there were any.
+    pub fn restarts(&self) -> Option<String> {
+        if self.restarts.is_empty() {
+            return None;
+        }
+        let counts: Vec<_> =
+            self.restarts.iter().map(|(stage, count)| format!("{count} of {stage}")).collect();
+        Some(format!("RESTARTS after an int3 oops in the guest: {}", counts.join(", ")))
+    }
+
+    /// It is no failure if these cases run on no kernel.
+    pub fn allow_skipping(&mut self, cases: &[&str]) {
+        self.may_skip.extend(cases.iter().map(|name| (*name).to_owned()));
+    }
+
     pub fn fail_cases_that_never_ran(&mut self) {
-        let never = self.seen.difference(&self.ran);
+        let never = self.seen.difference(&self.ran).filter(|name| !self.may_skip.contains(*name));
         self.failures.extend(never.map(|name| format!("{name} ran on no kernel")));
     }
 
@@ -72,5 +95,26 @@ mod tests {
         tally.fail_cases_that_never_ran();
         assert_eq!(tally.failures(), ["b (unit)", "x::never ran on no kernel"]);
         assert_eq!(tally.summary(), "2 passed, 2 failed, 2 skipped");
+    }
+
+    #[test]
+    fn allowing_a_skip_excuses_no_failure_and_no_other_case() {
+        let mut tally = Tally::default();
+        tally.allow_skipping(&["x::old", "x::broken"]);
+        for line in ["skipped 0.0 x::old", "skipped 0.0 x::never", "failed 1.0 x::broken"] {
+            tally.case("host", line);
+        }
+        tally.fail_cases_that_never_ran();
+        assert_eq!(tally.failures(), ["x::broken (host)", "x::never ran on no kernel"]);
+    }
+
+    #[test]
+    fn restarts_are_counted_for_each_stage() {
+        let mut tally = Tally::default();
+        assert_eq!(tally.restarts(), None);
+        for stage in ["6.12", "6.1", "6.12"] {
+            tally.restart(stage);
+        }
+        assert!(tally.restarts().unwrap().ends_with(": 1 of 6.1, 2 of 6.12"));
     }
 }
