@@ -155,11 +155,9 @@ fn uninstall_frees_running_pods() -> Result<()> {
     ensure_no_shaper(node.name())?;
     let segments = |ns: &Ns| ns.ip_json("link show eth0").map(|l| l[0]["gso_max_segs"].clone());
     ensure!(segments(&pod)? == segments(&peer)?, "the interface's GSO limit is left");
-    eventually("the pod is free of its limit", || {
-        let rate = Tcp::lasting(secs(1)).run(pod.to(&peer))?.received.mean();
-        ensure!(rate > 3e6, "{rate:.0} bit/s");
-        Ok(())
-    })
+    let rate = Tcp::lasting(secs(1)).run(pod.to(&peer))?.received.mean();
+    ensure!(rate > 10e6, "the pod is still held to {rate:.0} bit/s");
+    Ok(())
 }
 
 fn a_kernel_that_cannot_run_weir_is_refused() -> Result<()> {

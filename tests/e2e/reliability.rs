@@ -39,16 +39,19 @@ fn add_limited(node: &Node, list: &Conflist, name: &str) -> Result<Pod> {
     Ok(pod)
 }
 
-/// Traffic flows, and no faster than [`LIMIT`]. With no limit even an emulated
+/// Traffic flows at about [`LIMIT`]. With no limit even an emulated
 /// machine carries this much in a small part of the time.
 fn ensure_held(route: Route<'_>) -> Result<()> {
-    const BYTES: u64 = 60_000;
+    const BYTES: u64 = 120_000;
     let start = std::time::Instant::now();
     let flow = Tcp::lasting(secs(120)).start(route)?;
     flow.wait_for_more(BYTES)?;
     let rate = flow.received() as f64 * 8.0 / start.elapsed().as_secs_f64();
-    ensure!(rate < 1.5 * LIMIT, "{rate:.0} bit/s passed a limit of {LIMIT}");
-    flow.stop().map(drop)
+    ensure!(rate < 1.1 * LIMIT, "{rate:.0} bit/s passed a limit of {LIMIT}");
+    let received = flow.stop()?.received;
+    println!("{:.2} of the limit", received.mean() / LIMIT);
+    ensure!(received.mean() >= least_load() * LIMIT, "far under a limit of {LIMIT}: {received:?}");
+    Ok(())
 }
 
 fn wait_for_problem(node: &Node, words: &str) -> Result<()> {

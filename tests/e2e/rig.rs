@@ -33,12 +33,12 @@ fn generators_measure_the_stock_shaper() -> Result<()> {
     ensure!(numbered.is_complete() && numbered.sent == 100, "{numbered:?}");
 
     let tcp = Tcp::lasting(secs(2)).flows(2).congestion(Congestion::Bbr).run(pod.to(&peer))?;
-    ensure!((1e6..11e6).contains(&tcp.received.mean()), "{tcp:?}");
+    ensure!((least_load() * 10e6..11e6).contains(&tcp.received.mean()), "{tcp:?}");
     let segments = tcp.data_segments - tcp.retransmitted_segments;
     ensure!(segments >= tcp.received.bytes / 1448 && !tcp.rtts_ms.is_empty(), "{tcp:?}");
 
     let flood = Flood::new(30e6, secs(1)).run(pod.to(&peer))?;
-    ensure!((1e5..11e6).contains(&flood.received.mean()), "{flood:?}");
+    ensure!((least_load() * 10e6..11e6).contains(&flood.received.mean()), "{flood:?}");
 
     node.del(&list, &mut pod)?;
     let requests = Requests::every(millis(1)).count(3).grace(millis(50)).run(pod.to(&peer))?;

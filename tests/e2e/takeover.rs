@@ -68,7 +68,7 @@ fn the_stock_shaper_goes_once_and_only_when_weir_enforces() -> Result<()> {
     // With its burst, the stock plugin would let all of this through.
     for route in [pod.to(&peer), peer.to(&pod)] {
         let rate = Tcp::lasting(secs(2)).run(route)?.received.mean();
-        ensure!((0.5e6..5.5e6).contains(&rate), "{rate:.0} bit/s");
+        ensure!((least_load() * 5e6..5.5e6).contains(&rate), "{rate:.0} bit/s");
     }
 
     node.tc(&format!(

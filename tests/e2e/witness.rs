@@ -8,7 +8,7 @@ use weir_tests::{
     harness::is_emulated,
     lan::{Cable, Lan, Nic, uplink_config},
     prelude::*,
-    traffic::{NumberedReport, Running, TcpReport, least_load},
+    traffic::{NumberedReport, Running, TcpReport},
 };
 
 use crate::shaping::route;

@@ -58,7 +58,7 @@ pub mod prelude {
         ns::Ns,
         pod::Pod,
         process::{CommandExt, Daemon, binary},
-        traffic::{Congestion, Flood, Numbered, Requests, Tcp},
-        wait::{eventually, eventually_within, millis, secs},
+        traffic::{Congestion, Flood, Numbered, Requests, Tcp, least_load},
+        wait::{eventually, eventually_within, first_conclusive, millis, secs},
     };
 }

@@ -1,8 +1,9 @@
 //! What the network sees of a bond: addresses, announcements, groups, and each
 //! frame once.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, thread, time::Duration};
 
+use weir_dataplane::bond::GRACE_NANOS;
 use weir_tests::{
     harness::is_emulated,
     lan::{Lan, Nic},
@@ -30,19 +31,23 @@ fn no_frame_reaches_the_pod_twice() -> Result<()> {
         (Bonded::add(&node, &lan, Nic::Veth, json!({"xdp": "on"}))?, 1),
         (Bonded::add(&node, &lan, Nic::Veth, json!({"allSlavesActive": 1, "xdp": "on"}))?, 2),
     ];
+    // For so long after a switch, the old link still takes unicast.
+    thread::sleep(Duration::from_nanos(GRACE_NANOS));
     for (Bonded { pod, .. }, expected) in &bonds {
+        // A frame that came during ADD may have been dropped already.
+        let dropped =
+            || node.metrics()?.of(pod, "weir_bond_dropped_packets_total", &[("reason", "standby")]);
+        let before = dropped()?;
         for address in [pod.v4(), pod.v6(), BROADCAST.parse()?] {
             let path = OneWay::new(&lan.peer, pod, address)?;
-            eventually(&format!("{address} hears {expected} copies"), || {
-                // A second copy may be late, and a recent switch has its grace.
-                ensure!([path.copies()?, path.copies()?] == [*expected; 2]);
-                Ok(())
-            })?;
+            for _ in 0..2 {
+                let copies = path.copies()?;
+                ensure!(copies == *expected, "{} got {copies} copies at {address}", pod.name);
+            }
         }
         // Its own stack loops a broadcast back once; the standby must not again.
         ensure!(OneWay::new(pod, pod, BROADCAST.parse()?)?.copies()? == 1);
-        let standby =
-            node.metrics()?.of(pod, "weir_bond_dropped_packets_total", &[("reason", "standby")])?;
+        let standby = dropped()? - before;
         ensure!((standby > 0.0) == (*expected == 1), "{standby} dropped");
     }
     for ((Bonded { pod, cables, .. }, _), has_xdp) in bonds[1..3].iter().zip([false, true]) {
@@ -85,7 +90,7 @@ fn a_planned_switch_loses_nothing_under_any_mac_policy() -> Result<()> {
         }
         b.cut()?;
         node.wait_until_active(&pod, &a)?;
-        OneWay::new(&lan.peer, &pod, pod.v4())?.copies()?;
+        OneWay::new(&lan.peer, &pod, pod.v4())?.wait_until_open()?;
         pod.to_v6(&lan.peer).reach()?;
     }
     Ok(())
@@ -111,7 +116,7 @@ fn a_silent_pod_keeps_its_neighbours_and_groups() -> Result<()> {
         ["239.1.2.3", "ff15::1234"].map(|group| OneWay::new(&lan.peer, &pod, group.parse()?));
     let groups = groups.into_iter().collect::<Result<Vec<_>>>()?;
     for address in addresses {
-        OneWay::new(&lan.peer, &pod, address)?.copies()?;
+        OneWay::new(&lan.peer, &pod, address)?.wait_until_open()?;
     }
     let on_b = |table, rule| Tally::new(&lan, table, &format!("iifname {} {rule}", b.port));
     let announced = on_b("announcements", "arp saddr ip 198.18.1.9 arp daddr ip 198.18.1.9")?;
@@ -128,10 +133,12 @@ fn a_silent_pod_keeps_its_neighbours_and_groups() -> Result<()> {
     announced.reaches(3)?;
     reports.iter().try_for_each(|tally| tally.reaches(1))?;
     for group in &groups {
+        group.wait_until_open()?;
         ensure!(group.copies()? == 1);
     }
     lan.peer.ip("neighbour flush dev eth0")?;
-    OneWay::new(&lan.peer, &pod, addresses[3])?.copies().map(drop)
+    ensure!(OneWay::new(&lan.peer, &pod, addresses[3])?.copies()? == 1);
+    Ok(())
 }
 
 fn vlans_on_a_bond_are_announced_with_their_tag() -> Result<()> {

@@ -2,15 +2,16 @@
 
 use weir_api::bond_status::{Datapath, Detection, LinkState, SwitchReason};
 use weir_tests::{
-    lan::{Lan, Nic, PEER_V4, PEER_V6},
+    lan::{Lan, Nic, PEER_V4, PEER_V6, uplink_config},
     prelude::*,
 };
 
-use super::tools::{Bonded, OneWay, Tally, link, wait_for_carrier};
+use super::tools::{Bonded, CARRIER_OUTAGE, OneWay, Tally, link, wait_for_carrier};
 
 pub fn cases() -> Vec<Case> {
     vec![
         case!(a_connection_outlives_every_link),
+        case!(a_cut_costs_few_requests),
         case!(delays_keep_a_flapping_tap_from_flapping_the_pod),
         case!(probes_find_a_dead_path_and_ignore_a_dead_target).needs(Need::Tool("nft")),
         case!(the_kernel_fails_over_without_an_agent).needs(Need::Fentry),
@@ -59,6 +60,30 @@ fn a_connection_outlives_every_link() -> Result<()> {
     ensure!(returned["promiscuity"] == 0 && !returned["flags"].to_string().contains("ALLMULTI"));
     ensure!(!node.ip(&format!("maddress show dev {}", a.name))?.contains("static"));
     ensure!(node.weirctl_json("bonds")?["bonds"] == json!([]));
+    Ok(())
+}
+
+/// The kernel reports a tap's carrier at most once a second, so cuts that follow each other
+/// closely would each wait for most of one.
+fn a_cut_costs_few_requests() -> Result<()> {
+    let (node, lan) = (Node::new()?, Lan::new()?);
+    let cables = lan.cables(&node, Nic::Tap)?;
+    node.write_config(&uplink_config(&cables, json!({})))?;
+    node.start_agent()?;
+    let bonds = [
+        Bonded::join(&node, &lan, Conflist::on_uplink("lan", 0), cables)?,
+        Bonded::add(&node, &lan, Nic::Tap, json!({}))?,
+        Bonded::add(&node, &lan, Nic::Veth, json!({}))?,
+    ];
+    for bonded in &bonds {
+        let Bonded { pod, cables: [a, b], .. } = bonded;
+        for (active, standby) in [(a, b), (b, a), (a, b)] {
+            bonded.ensure_outage_within(CARRIER_OUTAGE, &lan, || active.cut())?;
+            node.wait_until_active(pod, standby)?;
+            active.mend()?;
+            node.wait_for_link(pod, active, LinkState::Up)?;
+        }
+    }
     Ok(())
 }
 
@@ -118,8 +143,10 @@ fn probes_find_a_dead_path_and_ignore_a_dead_target() -> Result<()> {
             probing(json!({"nsIp6Target": [PEER_V6], "failOverMac": 1})),
         )?,
     ];
-    for Bonded { pod, cables: [a, b], .. } in &bonds {
-        a.silence()?;
+    for bonded in &bonds {
+        let Bonded { pod, cables: [a, b], .. } = bonded;
+        // A few rounds of 50 ms.
+        bonded.ensure_outage_within(millis(750), &lan, || a.silence())?;
         let bond = node.wait_until_active(pod, b)?;
         ensure!(bond.failovers.probe == 1 && bond.links[0].state == LinkState::Waiting, "{bond:?}");
         a.unsilence()?;
@@ -151,12 +178,11 @@ fn the_kernel_fails_over_without_an_agent() -> Result<()> {
     };
     let before = eventually("the tracer runs", || Ok([counted(&bonds[0])?, counted(&bonds[1])?]))?;
     node.kill_agent();
-    for Bonded { pod, cables: [a, b], .. } in &bonds {
-        a.cut()?;
-        pod.to(&lan.peer).reach()?;
+    for bonded in &bonds {
+        let [a, b] = &bonded.cables;
+        bonded.ensure_outage_within(CARRIER_OUTAGE, &lan, || a.cut())?;
         a.mend()?;
-        b.cut()?;
-        pod.to(&lan.peer).reach()?;
+        bonded.ensure_outage_within(CARRIER_OUTAGE, &lan, || b.cut())?;
     }
     node.start_agent()?;
     ensure!([counted(&bonds[0])?, counted(&bonds[1])?] == before.map(|count| count + 2));

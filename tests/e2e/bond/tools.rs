@@ -3,6 +3,7 @@
 use std::{
     net::{IpAddr, SocketAddr, UdpSocket},
     os::fd::AsRawFd,
+    time::{Duration, Instant},
 };
 
 use nix::{
@@ -11,11 +12,14 @@ use nix::{
 };
 use weir_api::{bond_status::LinkState, names::Mac};
 use weir_tests::{
+    harness::is_emulated,
     lan::{Cable, Lan, Nic, uplink_config},
     prelude::*,
 };
 
 pub const BROADCAST: &str = "198.18.7.255";
+/// The longest outage from a lost carrier. Netlink alone would take up to a second.
+pub const CARRIER_OUTAGE: Duration = millis(250);
 
 /// A pod on two links, of which the first is active.
 pub struct Bonded {
@@ -49,6 +53,29 @@ impl Bonded {
         node.weirctl(&format!("failover {target} --to {}", cables[0].name))?;
         pod.to(&lan.peer).reach()?;
         Ok(Self { pod, cables, list })
+    }
+
+    /// Makes `fault` under a stream of requests, and fails if it costs more than `most` of them.
+    ///
+    /// The outage is counted in requests, since a machine that stalls sends none. The agent is not
+    /// asked meanwhile: looking at a link can make the kernel report its carrier early.
+    pub fn ensure_outage_within(
+        &self,
+        most: Duration,
+        lan: &Lan,
+        fault: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let interval = millis(if is_emulated() { 10 } else { 5 });
+        let requests =
+            Requests::every(interval).grace(millis(200)).start(self.pod.to(&lan.peer))?;
+        requests.wait_for_more(3)?;
+        fault()?;
+        // More than can have been on their way.
+        requests.wait_for_more(10)?;
+        let lost = requests.stop()?.lost();
+        println!("{} lost {lost} requests, {interval:?} apart", self.pod.name);
+        ensure!(interval * lost as u32 <= most, "{} lost {lost} requests", self.pod.name);
+        Ok(())
     }
 }
 
@@ -104,18 +131,35 @@ impl OneWay {
         Ok(Self { sender, receiver, target })
     }
 
-    /// Sends until a datagram arrives, and says how many copies of it do.
+    /// Sends one datagram, and says how many copies of it arrive.
     pub fn copies(&self) -> Result<usize> {
-        eventually(&format!("a datagram to {} arrives", self.target), || {
-            let nonce = format!("{:?}", std::time::Instant::now());
-            self.sender.send_to(nonce.as_bytes(), self.target)?;
-            let (mut buffer, mut copies) = ([0; 128], 0);
-            while let Ok(len) = self.receiver.recv(&mut buffer) {
-                copies += usize::from(buffer[..len] == *nonce.as_bytes());
+        let nonce = format!("{:?}", Instant::now());
+        self.sender.send_to(nonce.as_bytes(), self.target)?;
+        let (mut buffer, mut copies) = ([0; 128], 0);
+        // The first copy may wait for a neighbour, and another for a busy CPU.
+        let mut deadline = Instant::now() + secs(5);
+        loop {
+            match self.receiver.recv(&mut buffer) {
+                Ok(len) if buffer[..len] == *nonce.as_bytes() => {
+                    copies += 1;
+                    deadline = Instant::now() + millis(if is_emulated() { 200 } else { 50 });
+                }
+                Err(_) if Instant::now() > deadline => return Ok(copies),
+                _ => {}
             }
-            ensure!(copies > 0, "nothing came");
-            Ok(copies)
-        })
+        }
+    }
+
+    /// For a path that the agent has yet to open. It gives up long before a neighbour's or a
+    /// switch's entry would expire, and open the path without the agent.
+    pub fn wait_until_open(&self) -> Result<()> {
+        for _ in 0..150 {
+            self.send()?;
+            if self.has_arrived() {
+                return Ok(());
+            }
+        }
+        bail!("no datagram to {} arrives", self.target)
     }
 
     pub fn send(&self) -> Result<()> {

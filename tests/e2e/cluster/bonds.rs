@@ -54,7 +54,7 @@ pub fn a_deployment_survives_a_cut_link(release: &Release) -> Result<()> {
 
     let cut = active()?;
     release.switch.ip(&format!("link set {cut} down"))?;
-    eventually("the pod reaches the switch again", ping)?;
+    eventually_within(secs(3), "the pod reaches the switch again", ping)?;
     ensure!(active()? != cut, "{cut} is still active");
     release.wait_for_event("default", &name, &cut)?;
     release.switch.ip(&format!("link set {cut} up"))?;

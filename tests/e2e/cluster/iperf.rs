@@ -30,16 +30,11 @@ pub fn rate(release: &Release, sender: &str, receiver: &str) -> Result<f64> {
     })
 }
 
-/// A busy machine distorts so short a measurement, which is then repeated. A rate
-/// far too high fails at once: repeating would use up a burst that is too large.
+/// The bounds leave room for how iperf3 times so short a transfer on a busy machine.
 pub fn ensure_held(release: &Release, sender: &str, receiver: &str, limit: f64) -> Result<()> {
-    let (near, too_high) = (0.7 * limit..1.05 * limit, 2.0 * limit);
-    let rate = eventually(&format!("{sender} sends {near:?} bit/s"), || {
-        let rate = rate(release, sender, receiver)?;
-        ensure!(near.contains(&rate) || rate > too_high, "{rate:.0} bit/s");
-        Ok(rate)
-    })?;
-    ensure!(rate <= too_high, "{sender} sent {rate:.0} bit/s to {receiver}; the limit is {limit}");
+    let rate = rate(release, sender, receiver)?;
+    let is_held = (0.6 * limit..1.2 * limit).contains(&rate);
+    ensure!(is_held, "{sender} sent {rate:.0} bit/s to {receiver}; the limit is {limit}");
     Ok(())
 }
 
@@ -76,10 +71,11 @@ impl Transfer {
     }
 
     /// Reads on until two seconds in a row lie in `range`, and gives the mean of
-    /// all that it read.
+    /// all that it read. A change that takes more than ten seconds fails.
     pub fn settle(&mut self, range: std::ops::Range<f64>) -> Result<f64> {
         let mut seen: Vec<f64> = Vec::new();
         while !seen.last_chunk::<2>().is_some_and(|last| last.iter().all(|r| range.contains(r))) {
+            ensure!(seen.len() < 12, "not yet {range:?}: {seen:?}");
             seen.push(self.next_second().with_context(|| format!("never {range:?}: {seen:?}"))?);
         }
         Ok(seen.iter().sum::<f64>() / seen.len() as f64)

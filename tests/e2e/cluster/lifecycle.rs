@@ -105,11 +105,8 @@ pub fn uninstall_leaves_old_pods_talking(release: &Release) -> Result<()> {
         let promiscuity = &release.node.ip_json(&format!("link show {link}"))?[0]["promiscuity"];
         ensure!(promiscuity == 0, "{link} is still promiscuous");
     }
-    eventually("the old pod talks, with no limit", || {
-        let rate = iperf::rate(release, "old", "peer")?;
-        ensure!(rate > 30e6, "{rate:.0} bit/s");
-        Ok(())
-    })?;
+    let rate = iperf::rate(release, "old", "peer")?;
+    ensure!(rate > 30e6, "the old pod is still held to {rate:.0} bit/s");
     // Pods from Weir's time can go, and new ones can come.
     release.kubectl("delete pod late --timeout 60s")?;
     release.run_pods(&[tools_pod("after", json!({EGRESS: "10M"}))])?;

@@ -108,8 +108,12 @@ impl World {
         self.ensure_limit("plain", "5M", LimitSource::NamespaceDefault)?;
         let rate = |peer| anyhow::Ok(Tcp::lasting(secs(1)).run(pod.to(peer))?.received.mean());
         let held = rate(&other)?;
-        ensure!(held < 6e6, "{held:.0} bit/s to a peer that is not exempt");
-        eventually("the exempt peer gets more", || {
+        ensure!(
+            (least_load() * 5e6..6e6).contains(&held),
+            "{held:.0} bit/s to a peer that is not exempt"
+        );
+        // The agent does not say when the annotation has reached it.
+        eventually_within(secs(10), "the exempt peer gets more", || {
             let free = rate(&exempt)?;
             ensure!(free > 30e6, "{free:.0} bit/s");
             Ok(())

@@ -89,9 +89,12 @@ fn the_node_config_applies_as_it_changes() -> Result<()> {
     ensure_not_held(pod.to(&peer), 1e6)?;
 
     node.write_config("{mode: observe, limits: {max: {ingress: 2M}}}")?;
+    let ingress = eventually("the agent only observes", || {
+        let ingress = node.attachment(&pod)?.ingress;
+        ensure!(node.status()?.mode == Mode::Observe && !ingress.enforced, "{ingress:?}");
+        Ok(ingress)
+    })?;
     ensure_not_held(peer.to(&pod), 2e6)?;
-    let ingress = node.attachment(&pod)?.ingress;
-    ensure!(node.status()?.mode == Mode::Observe && !ingress.enforced, "{ingress:?}");
     ensure!(ingress.not_enforced.is_some_and(|reason| reason.contains("observe")));
     Ok(())
 }

@@ -30,9 +30,13 @@ fn limited_pod(node: &Node) -> Result<Pod> {
 fn a_pod_that_goes_round_its_qdisc_is_still_held() -> Result<()> {
     let node = Node::start()?;
     let (peer, pod) = (node.peer()?, limited_pod(&node)?);
-    let load =
-        eventually("the machine offers twice the limit", || send_past_the_qdisc(&node, &pod))?;
-    ensure!((0.1..=1.1).contains(&load), "{load} of the limit got past PACKET_QDISC_BYPASS");
+    let load = first_conclusive("the machine offers twice the limit", || {
+        send_past_the_qdisc(&node, &pod)
+    })?;
+    ensure!(
+        (least_load()..=1.1).contains(&load),
+        "{load} of the limit got past PACKET_QDISC_BYPASS"
+    );
     ensure!(node.attachment(&pod)?.egress.traffic.dropped_packets.backstop > 0);
 
     // The agent would put them back. Under clsact this takes the pod's hook too.
@@ -42,13 +46,13 @@ fn a_pod_that_goes_round_its_qdisc_is_still_held() -> Result<()> {
         pod.tc("qdisc delete dev eth0 clsact")?;
     }
     let flooded = flood(pod.to(&peer), LIMIT)?;
-    ensure!((0.1..=1.1).contains(&flooded.load), "without a qdisc: {flooded:?}");
+    ensure!(flooded.is_held(1.1), "without a qdisc: {flooded:?}");
     Ok(())
 }
 
 /// Sends frames for two seconds, and returns how much of the limit the node's
-/// side of the veth let through.
-fn send_past_the_qdisc(node: &Node, pod: &Pod) -> Result<f64> {
+/// side of the veth let through. `None` if too little was offered.
+fn send_past_the_qdisc(node: &Node, pod: &Pod) -> Result<Option<f64>> {
     const PACKET_QDISC_BYPASS: libc::c_int = 20;
     const ETHER_TYPE: [u8; 2] = [0x88, 0xb5];
     #[derive(Clone)]
@@ -87,9 +91,10 @@ fn send_past_the_qdisc(node: &Node, pod: &Pod) -> Result<f64> {
     let allowed = LIMIT * started.elapsed().as_secs_f64();
     let listing = node.run("nft", &format!("list table netdev {table}"))?;
     node.run("nft", &format!("delete table netdev {table}"))?;
-    ensure!(offered > 2.0 * allowed, "only {offered} bits were offered");
     let packets = listing.split_whitespace().skip_while(|word| *word != "packets").nth(1);
-    Ok(packets.context("no counter")?.parse::<f64>()? * 1500.0 * 8.0 / allowed)
+    let passed = packets.context("no counter")?.parse::<f64>()? * 1500.0 * 8.0;
+    println!("past the qdisc: {:.2} of the limit", passed / allowed);
+    Ok((offered > 2.0 * allowed).then_some(passed / allowed))
 }
 
 fn an_honest_pod_loses_nothing_to_the_backstop() -> Result<()> {

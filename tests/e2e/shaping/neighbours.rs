@@ -55,7 +55,7 @@ fn beside_programs(before: Placement, after: Placement) -> Result<()> {
             let (counted_before, seen_before) = (counted()?, foreign.packets()?);
             let flooded = flood(route(*direction, pod, &peer), LIMIT)?;
             let (counted, seen) = (counted()? - counted_before, foreign.packets()? - seen_before);
-            ensure!((0.1..=1.05).contains(&flooded.load), "{direction}: {flooded:?}");
+            ensure!(flooded.is_held(1.05), "{direction}: {flooded:?}");
             ensure!(
                 seen >= flooded.packets && counted >= flooded.packets,
                 "{direction}: {seen} seen, {counted} counted, {flooded:?}"
@@ -99,8 +99,9 @@ fn ingress_by_redirect_peer_is_held() -> Result<()> {
     let from_peer = Flood::new(2.0 * LIMIT, secs(2)).run(peer.to(&pod))?.received.bytes;
     let from_node = from_node.wait()?.received.bytes;
     let load = (from_node + from_peer) as f64 * 8.0 / started.elapsed().as_secs_f64() / LIMIT;
+    let inner_load = (from_node + from_peer) as f64 * 8.0 / 2.0 / LIMIT;
     ensure!(
-        load <= 1.05 && from_node > 0 && from_peer > 0,
+        load <= 1.05 && inner_load >= least_load() && from_node > 0 && from_peer > 0,
         "{load}: {from_node} and {from_peer} bytes"
     );
     let after = node.attachment(&pod)?.ingress.traffic;

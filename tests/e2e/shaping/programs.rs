@@ -145,16 +145,21 @@ fn every_kind_of_frame_pays_its_wire_length() -> Result<()> {
         );
 
         // Between two bulk packets, it must delay the second by exactly its cost.
-        // A stall that lets the clock run out only makes for another try.
-        eventually(&format!("{name} moves the clock by its cost"), || {
+        let filler_cost = filler.len() as u64 * NANOS_PER_BYTE;
+        let gap = first_conclusive("the machine runs four packets without a stall", || {
+            // With the queue empty again, none of the four is to be dropped.
+            std::thread::sleep(Duration::from_nanos(5 * filler_cost));
             let bulk = || Skb::default().run_on(&shaper, &filler);
-            bulk()?;
-            let (first, between, second) = (bulk()?, context.run_on(&shaper, &frame)?, bulk()?);
-            ensure!([first.0, between.0, second.0] == [NEXT; 3], "one was dropped");
-            let gap = second.1.tstamp.wrapping_sub(first.1.tstamp);
-            ensure!(gap == (filler.len() as u64 + bytes) * NANOS_PER_BYTE, "the gap is {gap} ns");
-            Ok(())
+            let started = monotonic_nanos()?;
+            let runs = [bulk()?, bulk()?, context.run_on(&shaper, &frame)?, bulk()?];
+            // Any longer, and the clock may have run out between two of them.
+            if monotonic_nanos()? - started > filler_cost / 2 {
+                return Ok(None);
+            }
+            ensure!(runs.iter().all(|(verdict, _)| *verdict == NEXT), "{name}: {runs:?}");
+            Ok(Some(runs[3].1.tstamp.wrapping_sub(runs[1].1.tstamp)))
         })?;
+        ensure!(gap == filler_cost + bytes * NANOS_PER_BYTE, "{name}: the gap is {gap} ns");
     }
     Ok(())
 }

@@ -39,10 +39,12 @@ fn tcp_is_held_and_counted_behind_ptp() -> Result<()> {
     ] {
         route.reach()?;
         let started = Instant::now();
-        let bytes =
-            Tcp::lasting(secs(2)).flows(4).congestion(congestion).run(route)?.received.bytes as f64;
-        let load = bytes * 8.0 / started.elapsed().as_secs_f64() / limit;
-        ensure!((0.1..1.02).contains(&load), "{noun}: {load}");
+        let received = Tcp::lasting(secs(2)).flows(4).congestion(congestion).run(route)?.received;
+        let bytes = received.bytes as f64;
+        let outer_load = bytes * 8.0 / started.elapsed().as_secs_f64() / limit;
+        let inner_load = received.mean() / limit;
+        println!("{noun}: {inner_load:.2} of the limit");
+        ensure!(inner_load >= least_load() && outer_load < 1.02, "{noun}: {received:?}");
         let counted = node.metrics()?.of(&pod, &format!("weir_pod_{noun}_bytes_total"), &[])?;
         let most = limit / 8.0 * (started.elapsed().as_secs_f64() + 0.1) + 100e3;
         ensure!((bytes..most).contains(&counted), "{noun}: {bytes} received, {counted} counted");
@@ -100,37 +102,32 @@ fn a_pod_with_no_limit_is_counted_exactly() -> Result<()> {
     let mut pod = Pod::new("web")?;
     node.add(&Conflist::chained(), &mut pod)?;
     ensure!(!pod.tc("qdisc show")?.contains("5745:"), "a pod with no limit got a pacer");
-    let counts = || {
-        let (metrics, link) = (node.metrics()?, pod.ip_json("-s link show eth0")?);
-        let mut unseen = Vec::new();
+    let link_counts = || anyhow::Ok(pod.ip_json("-s link show eth0")?[0]["stats64"].take());
+    let uncounted = || {
+        // The kernel's own packets can fall between the readings.
+        let (link, metrics) = first_conclusive("the link is quiet", || {
+            let (link, metrics) = (link_counts()?, node.metrics()?);
+            Ok((link == link_counts()?).then_some((link, metrics)))
+        })?;
+        let mut uncounted = Vec::new();
         for (noun, side) in [("transmit", "tx"), ("receive", "rx")] {
             for unit in ["bytes", "packets"] {
-                let kernel =
-                    link[0]["stats64"][side][unit].as_f64().context("no link statistics")?;
-                unseen.push(
-                    kernel - metrics.of(&pod, &format!("weir_pod_{noun}_{unit}_total"), &[])?,
-                );
+                let kernel = link[side][unit].as_f64().context("no link statistics")?;
+                let name = format!("weir_pod_{noun}_{unit}_total");
+                uncounted.push(kernel - metrics.of(&pod, &name, &[])?);
             }
         }
-        anyhow::Ok(unseen)
+        anyhow::Ok(uncounted)
     };
     pod.to(&peer).reach()?;
-    // The kernel's own chatter can fall between the two readings.
-    eventually("Weir counts what the link counts", || {
-        let before = counts()?;
-        for direction in Direction::BOTH {
-            ensure!(
-                Numbered::every(millis(1))
-                    .count(50)
-                    .size(3000)
-                    .run(route(direction, &pod, &peer))?
-                    .is_complete()
-            );
-        }
-        let after = counts()?;
-        ensure!(before == after, "uncounted before: {before:?}, after: {after:?}");
-        Ok(())
-    })?;
+    let before = uncounted()?;
+    for direction in Direction::BOTH {
+        let packets = Numbered::every(millis(1)).count(50).size(3000);
+        let report = packets.run(route(direction, &pod, &peer))?;
+        ensure!(report.is_complete(), "{direction}: {report:?}");
+    }
+    let after = uncounted()?;
+    ensure!(before == after, "uncounted before: {before:?}, after: {after:?}");
     ensure!(node.metrics()?.matching("weir_pod_limit_enforced", &[]).is_empty());
     Ok(())
 }

@@ -59,25 +59,22 @@ fn limits_are_set_and_shown_beside_live_rates() -> Result<()> {
     ensure!(node.weirctl_json("status")?["limited"] == 1);
 
     let traffic = Tcp::lasting(secs(120)).start(web.to(&peer))?;
-    eventually("list and top show the pod at its limit", || {
-        let egress = &node.weirctl_json("list -n default")?["attachments"][0]["egress"];
-        let rate = egress["rateBitsPerSecond"].as_f64().context("no rate")?;
-        ensure!(
-            (4e6..5.5e6).contains(&rate) && egress["limitBitsPerSecond"] == 5_000_000,
-            "{egress}"
-        );
-        // The busy pod comes last in `list`, and first in `top`, whose heading has a line more.
-        for args in ["list", "top -c 1 -i 0.5"] {
-            let text = node.weirctl(args)?;
-            let cells: Vec<_> =
-                text.lines().nth(2).unwrap_or_default().split_whitespace().collect();
-            ensure!(cells.first() == Some(&"default/web"), "{text}");
-            let (rate, limit) = (cells[5], cells[6]);
-            let megabits: f64 = rate.trim_end_matches('M').parse()?;
-            ensure!((4.0..5.5).contains(&megabits) && limit == "5M", "{text}");
-        }
-        Ok(())
-    })?;
+    traffic.wait_for_more(300_000)?;
+    let egress = &node.weirctl_json("list -n default")?["attachments"][0]["egress"];
+    let rate = egress["rateBitsPerSecond"].as_f64().context("no rate")?;
+    ensure!(
+        (3.5e6..5.5e6).contains(&rate) && egress["limitBitsPerSecond"] == 5_000_000,
+        "{egress}"
+    );
+    // The busy pod comes last in `list`, and first in `top`, whose heading has a line more.
+    for args in ["list", "top -c 1 -i 0.5"] {
+        let text = node.weirctl(args)?;
+        let cells: Vec<_> = text.lines().nth(2).unwrap_or_default().split_whitespace().collect();
+        ensure!(cells.first() == Some(&"default/web"), "{text}");
+        let (rate, limit) = (cells[5], cells[6]);
+        let megabits: f64 = rate.trim_end_matches('M').parse()?;
+        ensure!((3.5..5.5).contains(&megabits) && limit == "5M", "{text}");
+    }
     let frames = node.weirctl("top --count 2 --interval 0.1 --sort-by delay -o json")?;
     let frames = frames.lines().map(serde_json::from_str).collect::<Result<Vec<Value>, _>>()?;
     ensure!(frames.len() == 2 && frames[1]["attachments"][1].is_object(), "{frames:?}");
@@ -102,11 +99,10 @@ fn bypass_works_with_the_agent_hung_or_dead() -> Result<()> {
     let switch = |state: &str, via: &str| {
         let done = node.weirctl_json(&format!("bypass {state}"))?;
         ensure!(done == json!({"bypass": state == "on", "via": via}), "{done}");
-        eventually(&format!("the rate shows that bypass is {state}"), || {
-            let rate = Tcp::lasting(secs(1)).run(pod.to(&peer))?.received.mean();
-            ensure!(if state == "on" { rate > 20e6 } else { rate < 2.5e6 }, "{rate:.0} bit/s");
-            Ok(())
-        })
+        let rate = Tcp::lasting(secs(1)).run(pod.to(&peer))?.received.mean();
+        let wanted = if state == "on" { 20e6..f64::INFINITY } else { least_load() * 2e6..2.2e6 };
+        ensure!(wanted.contains(&rate), "{rate:.0} bit/s with bypass {state}");
+        Ok(())
     };
     switch("on", "agent")?;
     ensure!(node.weirctl("list")?.contains("2M!") && node.weirctl("status")?.contains("ON"));
