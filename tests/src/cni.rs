@@ -1,9 +1,8 @@
-//! The runtime's side of CNI: one plugin call, and a conflist driven as libcni
-//! drives it.
+//! The runtime's side of CNI: one plugin call, and its config as libcni makes it.
 
 use std::{
     collections::BTreeMap,
-    env, fmt,
+    fmt,
     path::PathBuf,
     process::{Command, Output},
 };
@@ -13,7 +12,6 @@ use serde_json::{Map, Value, json};
 
 use crate::{
     conflist::{self, Conflist},
-    node::Node,
     pod::Pod,
     process::{self, CommandExt},
 };
@@ -92,79 +90,7 @@ impl PluginCall {
     }
 }
 
-impl Node {
-    /// A call of the plugin that `config` names, with `config` as it is on
-    /// standard input, for the verbs that concern no pod.
-    pub fn network_call(&self, verb: &str, config: &Value) -> PluginCall {
-        let (kind, path) = (config["type"].as_str().unwrap_or("weir"), self.cni_path());
-        let program = env::split_paths(&path).map(|dir| dir.join(kind)).find(|file| file.exists());
-        PluginCall {
-            program: program.unwrap_or_else(|| self.plugin_dir().join(kind)),
-            env: BTreeMap::new(),
-            stdin: config.to_string().into_bytes(),
-        }
-        .env("CNI_COMMAND", verb)
-        .env("CNI_PATH", &path)
-    }
-
-    /// As [`Node::network_call`], with the pod in the environment.
-    pub fn call(&self, verb: &str, config: &Value, pod: &Pod) -> PluginCall {
-        let netns = if pod.path().exists() { pod.path() } else { PathBuf::new() };
-        self.network_call(verb, config)
-            .env("CNI_CONTAINERID", &pod.container_id)
-            .env("CNI_NETNS", &netns.to_string_lossy())
-            .env("CNI_IFNAME", &pod.interface)
-            .env("CNI_ARGS", &pod.cni_args())
-    }
-
-    /// Runs ADD down the list, and notes the result and addresses in `pod`.
-    pub fn add(&self, list: &Conflist, pod: &mut Pod) -> Result<Value, CniError> {
-        let mut result = None;
-        for plugin in &list.plugins {
-            let config = plugin_config(list, plugin, pod, result.as_ref());
-            result = Some(self.call("ADD", &config, pod).run()?);
-        }
-        pod.result.clone_from(&result);
-        let result = result.unwrap_or_default();
-        let ips = result["ips"].as_array().into_iter().flatten().map(|ip| &ip["address"]);
-        pod.ns.addresses = (ips.chain([&result["ip4"]["ip"], &result["ip6"]["ip"]]))
-            .filter_map(|cidr| cidr.as_str()?.split('/').next()?.parse().ok())
-            .collect();
-        Ok(result)
-    }
-
-    pub fn check(&self, list: &Conflist, pod: &Pod) -> Result<(), CniError> {
-        list.plugins.iter().try_for_each(|plugin| {
-            let config = plugin_config(list, plugin, pod, pod.result.as_ref());
-            self.call("CHECK", &config, pod).run().map(drop)
-        })
-    }
-
-    /// Runs DEL up the list. Like a runtime's, a repeated DEL has no
-    /// `prevResult`, and one after [`crate::ns::Ns::remove`] has no namespace.
-    pub fn del(&self, list: &Conflist, pod: &mut Pod) -> Result<(), CniError> {
-        for plugin in list.plugins.iter().rev() {
-            let config = plugin_config(list, plugin, pod, pod.result.as_ref());
-            self.call("DEL", &config, pod).run()?;
-        }
-        pod.result = None;
-        Ok(())
-    }
-
-    /// Tells every plugin that only the `valid` attachments are left.
-    pub fn gc(&self, list: &Conflist, valid: &[&Pod]) -> Result<(), CniError> {
-        let valid: Vec<_> = (valid.iter())
-            .map(|pod| json!({"containerID": pod.container_id, "ifname": pod.interface}))
-            .collect();
-        list.plugins.iter().try_for_each(|plugin| {
-            let mut config = network_config(list, plugin);
-            config["cni.dev/valid-attachments"] = json!(valid);
-            self.network_call("GC", &config).run().map(drop)
-        })
-    }
-}
-
-fn network_config(list: &Conflist, plugin: &Value) -> Value {
+pub(crate) fn network_config(list: &Conflist, plugin: &Value) -> Value {
     conflist::with(plugin.clone(), json!({"name": list.name, "cniVersion": list.version}))
 }
 

@@ -2,6 +2,8 @@
 
 use serde_json::{Value, json};
 
+use crate::lan::Cable;
+
 /// Where `host-local` keeps its leases, in a folder for each network.
 pub const LEASES: &str = "/var/lib/cni/networks";
 
@@ -55,6 +57,21 @@ impl Conflist {
     /// As a `.conflist` file holds it.
     pub fn to_json(&self) -> Value {
         json!({"cniVersion": self.version, "name": self.name, "plugins": self.plugins})
+    }
+
+    /// An active-backup bond over the cables' links, with IPv4 and IPv6.
+    pub fn bonded(cables: &[Cable]) -> Self {
+        let links: Vec<_> = cables.iter().map(|cable| json!({"name": cable.name})).collect();
+        Self::on_lan(json!({"mode": "active-backup", "miimon": "100", "links": links}))
+    }
+
+    /// The same on a shared uplink. VLAN 0 is untagged.
+    pub fn on_uplink(name: &str, vlan: u16) -> Self {
+        Self::on_lan(json!({"uplink": name, "vlan": vlan}))
+    }
+
+    fn on_lan(keys: Value) -> Self {
+        Self::new([with(weir(), keys)]).dual_stack()
     }
 }
 

@@ -4,27 +4,22 @@
 pub(crate) mod hub;
 mod tap;
 
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::{
+    fs,
+    process::Command,
+    sync::atomic::{AtomicU32, Ordering},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
-use weir_api::{
-    bond_status::{BondListing, BondStatus, LinkState},
-    protocol::Request,
-};
 use weir_net::{
     link::{self, IfIndex},
     netlink::Netlink,
 };
 
 use self::tap::Relay;
-use crate::{
-    conflist::{self, Conflist},
-    node::Node,
-    ns::Ns,
-    pod::Pod,
-    wait::eventually,
-};
+use crate::{conflist, ns::Ns, process::CommandExt};
 
 /// The peer has the gateway's addresses of [`conflist::dual_stack_ipam`].
 pub const PEER_V4: &str = "198.18.0.1";
@@ -118,6 +113,30 @@ impl Lan {
         let (index, bridge) = (index(&port)?, index("br0")?);
         Ok(Cable { name: name.to_owned(), port, index, bridge, switch, relay })
     }
+
+    /// Gives `node` the machine's two links, so it works once. Each is polled by
+    /// a thread of its own, for [`Cable::poll_time`].
+    pub fn hub_cables(&self, node: &Ns) -> Result<[Cable; 2]> {
+        Ok([self.hub_cable(node, "hub0")?, self.hub_cable(node, "hub1")?])
+    }
+
+    fn hub_cable(&self, node: &Ns, name: &str) -> Result<Cable> {
+        let port = format!("to-{name}");
+        for (link, ns) in [(name, node), (&port, &self.switch)] {
+            let mut ip = Command::new("nsenter");
+            ip.arg(format!("--net={}", hub::SPARES));
+            ip.args(["ip", "link", "set", link, "netns", ns.name()]).text()?;
+        }
+        self.switch.ip(&format!("link set {port} up master br0"))?;
+        let interval = hub::POLL_INTERVAL.as_nanos();
+        for (key, value) in
+            [("threaded", 1), ("napi_defer_hard_irqs", 2), ("gro_flush_timeout", interval)]
+        {
+            fs::write(format!("/sys/class/net/{name}/{key}"), value.to_string())
+                .with_context(|| format!("set {key} of {name}"))?;
+        }
+        self.plugged(name, port, None)
+    }
 }
 
 impl Cable {
@@ -152,22 +171,22 @@ impl Cable {
         let change = link::change(self.index).controller(self.bridge.0);
         Ok(link::set(&self.switch, "restore a port", change.build())?)
     }
-}
 
-impl Conflist {
-    /// An active-backup bond over the cables' links, with IPv4 and IPv6.
-    pub fn bonded(cables: &[Cable]) -> Self {
-        let links: Vec<_> = cables.iter().map(|cable| json!({"name": cable.name})).collect();
-        Self::on_lan(json!({"mode": "active-backup", "miimon": "100", "links": links}))
-    }
-
-    /// The same on a shared uplink. VLAN 0 is untagged.
-    pub fn on_uplink(name: &str, vlan: u16) -> Self {
-        Self::on_lan(json!({"uplink": name, "vlan": vlan}))
-    }
-
-    fn on_lan(keys: Value) -> Self {
-        Self::new([conflist::with(conflist::weir(), keys)]).dual_stack()
+    /// For a link of [`Lan::hub_cables`]: how long its threads have run. They do
+    /// the driver's work, and all that the stack does with a frame on arrival.
+    pub fn poll_time(&self) -> Result<Duration> {
+        let prefix = format!("napi/{}-", self.name);
+        let mut times = Vec::new();
+        for task in fs::read_dir(hub::PROC)? {
+            let task = task?.path();
+            if fs::read_to_string(task.join("comm")).is_ok_and(|name| name.starts_with(&prefix)) {
+                let stats = fs::read_to_string(task.join("schedstat"))?;
+                let nanos = stats.split(' ').next().unwrap_or_default().parse()?;
+                times.push(Duration::from_nanos(nanos));
+            }
+        }
+        ensure!(!times.is_empty(), "no thread polls {}", self.name);
+        Ok(times.into_iter().sum())
     }
 }
 
@@ -175,35 +194,4 @@ impl Conflist {
 pub fn uplink_config(cables: &[Cable], keys: Value) -> String {
     let links: Vec<_> = cables.iter().map(|cable| &cable.name).collect();
     json!({"uplinks": {"lan": conflist::with(json!({"links": links}), keys)}}).to_string()
-}
-
-impl Node {
-    /// The bond or uplink that the pod's interface is on.
-    pub fn bond(&self, pod: &Pod) -> Result<BondStatus> {
-        let has_pod = |bond: &BondStatus| {
-            (bond.attachments.iter())
-                .any(|user| user.pod == pod.name && user.interface.as_str() == pod.interface)
-        };
-        (self.ask::<BondListing>(Request::Bonds)?.bonds.into_iter().find(has_pod))
-            .with_context(|| format!("{} has no bond", pod.full_name()))
-    }
-
-    pub fn wait_until_active(&self, pod: &Pod, cable: &Cable) -> Result<BondStatus> {
-        eventually(&format!("{} is active", cable.name), || {
-            let bond = self.bond(pod)?;
-            ensure!(bond.active.as_ref() == Some(&cable.name), "{bond:?}");
-            Ok(bond)
-        })
-    }
-
-    pub fn wait_for_link(&self, pod: &Pod, cable: &Cable, state: LinkState) -> Result<BondStatus> {
-        eventually(&format!("{} is {state}", cable.name), || {
-            let bond = self.bond(pod)?;
-            ensure!(
-                bond.links.iter().any(|it| it.name == cable.name && it.state == state),
-                "{bond:?}"
-            );
-            Ok(bond)
-        })
-    }
 }

@@ -1,32 +1,46 @@
 //! The sandbox as a Kubernetes node: its plugins, its agent and its neighbours.
 
 use std::{
+    collections::BTreeMap,
+    env,
     fs::{self, Permissions},
     ops::Deref,
     os::unix::fs::{PermissionsExt, symlink},
     path::PathBuf,
-    process::Command,
+    process::{Command, ExitStatus},
     sync::{
-        Mutex,
+        Mutex, MutexGuard, PoisonError,
         atomic::{AtomicU8, Ordering},
     },
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
+use nix::{
+    sys::stat::Mode,
+    unistd::{Pid, mkfifo},
+};
 use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 use weir_api::{
+    bond_status::{BondListing, BondStatus, LinkState},
     paths::{BpfDir, DEFAULT_BPF_DIR, DEFAULT_RUN_DIR, RunDir},
     protocol::Request,
     status::{AttachmentStatus, Listing, NodeStatus},
 };
 
 use crate::{
+    agent::{ADDRESS, Agent, config_path},
+    cni::{CniError, PluginCall, network_config, plugin_config},
+    conflist::Conflist,
+    http,
+    lan::Cable,
+    metrics::Metrics,
     ns::Ns,
     pod::Pod,
     process::{CommandExt, Daemon, binary},
     release::Release,
     sandbox,
-    wait::PATIENCE,
+    wait::{PATIENCE, eventually},
 };
 
 /// Where Debian and Ubuntu put the reference plugins.
@@ -38,7 +52,7 @@ pub const STOCK_PLUGINS: &str = "/usr/lib/cni";
 pub struct Node {
     ns: Ns,
     peers: AtomicU8,
-    pub(crate) agent: Mutex<Option<Daemon>>,
+    agent: Mutex<Option<Daemon>>,
 }
 
 impl Node {
@@ -145,6 +159,191 @@ impl Node {
                     && found.interface.as_str() == pod.interface
             })
             .with_context(|| format!("the agent does not list {}", pod.full_name()))
+    }
+
+    /// Replaces the node config in one step. An agent reads it only if it
+    /// started after the first call.
+    pub fn write_config(&self, yaml: &str) -> Result<()> {
+        let draft = sandbox::scratch("config.draft");
+        fs::write(&draft, yaml)?;
+        Ok(fs::rename(draft, config_path())?)
+    }
+
+    /// Starts the agent and waits until it is ready.
+    pub fn start_agent(&self) -> Result<()> {
+        self.start_agent_with(Agent::default())
+    }
+
+    pub fn start_agent_with(&self, agent: Agent) -> Result<()> {
+        self.spawn_agent(agent)?;
+        self.wait_until_ready()
+    }
+
+    /// Starts the agent and returns at once.
+    pub fn spawn_agent(&self, mut agent: Agent) -> Result<()> {
+        let mut slot = self.agent();
+        ensure!(slot.is_none(), "the agent is already running");
+        *slot = Some(Daemon::spawn("agent", &mut agent.0)?);
+        Ok(())
+    }
+
+    /// The same, but `prepare` gets the process before the agent's first instruction.
+    pub fn spawn_agent_paused<T>(
+        &self,
+        Agent(agent): Agent,
+        prepare: impl FnOnce(Pid) -> Result<T>,
+    ) -> Result<T> {
+        let fifo = sandbox::scratch("agent-may-start");
+        mkfifo(&fifo, Mode::S_IRWXU)?;
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-c", r#"read -r _ <"$0" && exec "$@""#]).arg(&fifo);
+        shell.arg(agent.get_program()).args(agent.get_args()).env_clear();
+        shell.envs(agent.get_envs().filter_map(|(key, value)| Some((key, value?))));
+        self.spawn_agent(Agent(shell))?;
+        let prepared = prepare(self.agent_pid()?)?;
+        fs::write(&fifo, "\n")?;
+        fs::remove_file(fifo)?;
+        Ok(prepared)
+    }
+
+    pub fn wait_until_ready(&self) -> Result<()> {
+        let exited = eventually("the agent is ready", || {
+            match self.agent().as_mut().context("no agent was started")?.exited()? {
+                None => http::get(ADDRESS, "/readyz")?.success().map(|_| None),
+                exited => Ok(exited),
+            }
+        })?;
+        if let Some(status) = exited {
+            self.kill_agent();
+            bail!("the agent ended before it was ready: {status}");
+        }
+        Ok(())
+    }
+
+    /// Sends SIGTERM and waits.
+    pub fn stop_agent(&self) -> Result<ExitStatus> {
+        self.agent().take().context("the agent is not running")?.stop()
+    }
+
+    /// Sends SIGKILL and waits.
+    pub fn kill_agent(&self) {
+        self.agent().take();
+    }
+
+    pub fn agent_pid(&self) -> Result<Pid> {
+        Ok(self.agent().as_ref().context("the agent is not running")?.pid())
+    }
+
+    /// All that this node's agents have printed.
+    pub fn agent_log(&self) -> String {
+        fs::read_to_string(Daemon::log_path("agent")).unwrap_or_default()
+    }
+
+    pub fn metrics(&self) -> Result<Metrics> {
+        Metrics::parse(http::get(ADDRESS, "/metrics")?.success()?)
+    }
+
+    fn agent(&self) -> MutexGuard<'_, Option<Daemon>> {
+        self.agent.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// A call of the plugin that `config` names, with `config` as it is on
+    /// standard input, for the verbs that concern no pod.
+    pub fn network_call(&self, verb: &str, config: &Value) -> PluginCall {
+        let (kind, path) = (config["type"].as_str().unwrap_or("weir"), self.cni_path());
+        let program = env::split_paths(&path).map(|dir| dir.join(kind)).find(|file| file.exists());
+        PluginCall {
+            program: program.unwrap_or_else(|| self.plugin_dir().join(kind)),
+            env: BTreeMap::new(),
+            stdin: config.to_string().into_bytes(),
+        }
+        .env("CNI_COMMAND", verb)
+        .env("CNI_PATH", &path)
+    }
+
+    /// As [`Node::network_call`], with the pod in the environment.
+    pub fn call(&self, verb: &str, config: &Value, pod: &Pod) -> PluginCall {
+        let netns = if pod.path().exists() { pod.path() } else { PathBuf::new() };
+        self.network_call(verb, config)
+            .env("CNI_CONTAINERID", &pod.container_id)
+            .env("CNI_NETNS", &netns.to_string_lossy())
+            .env("CNI_IFNAME", &pod.interface)
+            .env("CNI_ARGS", &pod.cni_args())
+    }
+
+    /// Runs ADD down the list, and notes the result and addresses in `pod`.
+    pub fn add(&self, list: &Conflist, pod: &mut Pod) -> Result<Value, CniError> {
+        let mut result = None;
+        for plugin in &list.plugins {
+            let config = plugin_config(list, plugin, pod, result.as_ref());
+            result = Some(self.call("ADD", &config, pod).run()?);
+        }
+        pod.result.clone_from(&result);
+        let result = result.unwrap_or_default();
+        let ips = result["ips"].as_array().into_iter().flatten().map(|ip| &ip["address"]);
+        pod.ns.addresses = (ips.chain([&result["ip4"]["ip"], &result["ip6"]["ip"]]))
+            .filter_map(|cidr| cidr.as_str()?.split('/').next()?.parse().ok())
+            .collect();
+        Ok(result)
+    }
+
+    pub fn check(&self, list: &Conflist, pod: &Pod) -> Result<(), CniError> {
+        list.plugins.iter().try_for_each(|plugin| {
+            let config = plugin_config(list, plugin, pod, pod.result.as_ref());
+            self.call("CHECK", &config, pod).run().map(drop)
+        })
+    }
+
+    /// Runs DEL up the list. Like a runtime's, a repeated DEL has no
+    /// `prevResult`, and one after [`crate::ns::Ns::remove`] has no namespace.
+    pub fn del(&self, list: &Conflist, pod: &mut Pod) -> Result<(), CniError> {
+        for plugin in list.plugins.iter().rev() {
+            let config = plugin_config(list, plugin, pod, pod.result.as_ref());
+            self.call("DEL", &config, pod).run()?;
+        }
+        pod.result = None;
+        Ok(())
+    }
+
+    /// Tells every plugin that only the `valid` attachments are left.
+    pub fn gc(&self, list: &Conflist, valid: &[&Pod]) -> Result<(), CniError> {
+        let valid: Vec<_> = (valid.iter())
+            .map(|pod| json!({"containerID": pod.container_id, "ifname": pod.interface}))
+            .collect();
+        list.plugins.iter().try_for_each(|plugin| {
+            let mut config = network_config(list, plugin);
+            config["cni.dev/valid-attachments"] = json!(valid);
+            self.network_call("GC", &config).run().map(drop)
+        })
+    }
+
+    /// The bond or uplink that the pod's interface is on.
+    pub fn bond(&self, pod: &Pod) -> Result<BondStatus> {
+        let has_pod = |bond: &BondStatus| {
+            (bond.attachments.iter())
+                .any(|user| user.pod == pod.name && user.interface.as_str() == pod.interface)
+        };
+        (self.ask::<BondListing>(Request::Bonds)?.bonds.into_iter().find(has_pod))
+            .with_context(|| format!("{} has no bond", pod.full_name()))
+    }
+
+    pub fn wait_until_active(&self, pod: &Pod, cable: &Cable) -> Result<BondStatus> {
+        eventually(&format!("{} is active", cable.name), || {
+            let bond = self.bond(pod)?;
+            ensure!(bond.active.as_ref() == Some(&cable.name), "{bond:?}");
+            Ok(bond)
+        })
+    }
+
+    pub fn wait_for_link(&self, pod: &Pod, cable: &Cable, state: LinkState) -> Result<BondStatus> {
+        eventually(&format!("{} is {state}", cable.name), || {
+            let bond = self.bond(pod)?;
+            ensure!(
+                bond.links.iter().any(|it| it.name == cable.name && it.state == state),
+                "{bond:?}"
+            );
+            Ok(bond)
+        })
     }
 }
 

@@ -101,14 +101,14 @@ pub fn run(args: &Args) -> Result<Report> {
         Part::value_variants().iter().filter(|it| args.parts.is_empty() || args.parts.contains(it))
     {
         results[format!("{part:?}").to_lowercase()] = match part {
-            Part::Carrier => bench.carrier()?,
-            Part::Probes => bench.probes()?,
-            Part::Busy => bench.busy()?,
-            Part::Manual => bench.manual()?,
-            Part::Throughput => bench.throughput()?,
-            Part::Standby => bench.standby()?,
+            Part::Carrier => outage::carrier(&mut bench)?,
+            Part::Probes => outage::probes(&mut bench)?,
+            Part::Busy => load::busy(&mut bench)?,
+            Part::Manual => load::manual(&mut bench)?,
+            Part::Throughput => load::throughput(&mut bench)?,
+            Part::Standby => standby::standby(&bench)?,
             Part::Uplink if is_emulated() => continue,
-            Part::Uplink => bench.uplink()?,
+            Part::Uplink => uplink::uplink(&mut bench)?,
         };
     }
     Ok(Report { name: "failover", results, targets: bench.targets })

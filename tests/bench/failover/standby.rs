@@ -80,81 +80,79 @@ impl Bond {
     }
 }
 
-impl Bench<'_> {
-    pub(super) fn standby(&self) -> Result<Value> {
-        if let Err(why) = Need::Hubs.probe().and_then(|()| Need::Bonding.probe()) {
-            println!("\nSkipped the standby's flood: {why}");
-            return Ok(json!({"skipped": why.to_string()}));
-        }
-        println!("\nFlooding a standby, and loading the active link, {REPEATS} times");
-        let cables = self.lan.hub_cables(&self.node)?;
-        // XDP turns this off, which costs nothing where the NIC never had it.
-        let features = self.node.run("ethtool", &format!("--show-features {}", cables[0].name))?;
-        let offload = features.lines().find_map(|line| line.strip_prefix("rx-gro-hw: "));
-        let offload = offload.context("ethtool does not list rx-gro-hw")?;
-        println!("Without XDP, the NICs' receive offload (rx-gro-hw) is {offload}");
-        let mut runs = Bond::ALL.map(|_| Vec::new());
-        for _ in 0..REPEATS {
-            for (bond, runs) in Bond::ALL.into_iter().zip(&mut runs) {
-                let (driver, keys) = bond.config();
-                runs.push(self.with_pod_on(driver, &cables, keys, |it| self.figures(bond, it))?);
-            }
-        }
-        Ok(json!({"receiveOffload": offload, "bonds": report(&runs)}))
+pub fn standby(bench: &Bench<'_>) -> Result<Value> {
+    if let Err(why) = Need::Hubs.probe().and_then(|()| Need::Bonding.probe()) {
+        println!("\nSkipped the standby's flood: {why}");
+        return Ok(json!({"skipped": why.to_string()}));
     }
-
-    fn figures(&self, bond: Bond, subject: &Subject) -> Result<Figures> {
-        let Subject { pod, cables, .. } = subject;
-        self.check_xdp(bond, subject)?;
-        let active = self.settle(subject)?;
-        let standby = cables.iter().find(|it| it.name != active.name).context("no standby")?;
-        let (flooded, ()) = poll_cost(pod, standby, || self.flood(subject, standby))?;
-        let route = self.lan.peer.to(pod);
-        let (small, flood) =
-            poll_cost(pod, active, || Flood::new(10e9, TRAFFIC_TIME).size(PAYLOAD).run(route))?;
-        let (bulk, tcp) = poll_cost(pod, active, || Tcp::lasting(TRAFFIC_TIME).run(route))?;
-        let packets = flood.received.mean() / 8.0 / PAYLOAD as f64;
-        Ok([flooded, small, packets / 1e3, bulk, tcp.received.mean() / 1e6])
+    println!("\nFlooding a standby, and loading the active link, {REPEATS} times");
+    let cables = bench.lan.hub_cables(&bench.node)?;
+    // XDP turns this off, which costs nothing where the NIC never had it.
+    let features = bench.node.run("ethtool", &format!("--show-features {}", cables[0].name))?;
+    let offload = features.lines().find_map(|line| line.strip_prefix("rx-gro-hw: "));
+    let offload = offload.context("ethtool does not list rx-gro-hw")?;
+    println!("Without XDP, the NICs' receive offload (rx-gro-hw) is {offload}");
+    let mut runs = Bond::ALL.map(|_| Vec::new());
+    for _ in 0..REPEATS {
+        for (bond, runs) in Bond::ALL.into_iter().zip(&mut runs) {
+            let (driver, keys) = bond.config();
+            runs.push(bench.with_pod_on(driver, &cables, keys, |it| figures(bench, bond, it))?);
+        }
     }
+    Ok(json!({"receiveOffload": offload, "bonds": report(&runs)}))
+}
 
-    /// The agent says whether it runs, and only the kernel whether in the driver.
-    fn check_xdp(&self, bond: Bond, Subject { pod, cables, .. }: &Subject) -> Result<()> {
-        let is_on = bond == Bond::XdpOn;
-        if bond != Bond::Kernel {
-            let status = self.node.bond(pod)?;
-            ensure!(status.links.iter().all(|link| link.xdp == is_on), "{bond:?}: {status:?}");
-        }
-        for cable in *cables {
-            let mode = link(pod, cable)?["xdp"]["mode"].as_u64();
-            ensure!(mode == is_on.then_some(NATIVE), "{bond:?}: the XDP mode is {mode:?}");
-        }
+fn figures(bench: &Bench<'_>, bond: Bond, subject: &Subject) -> Result<Figures> {
+    let Subject { pod, cables, .. } = subject;
+    check_xdp(bench, bond, subject)?;
+    let active = bench.settle(subject)?;
+    let standby = cables.iter().find(|it| it.name != active.name).context("no standby")?;
+    let (flooded, ()) = poll_cost(pod, standby, || flood(bench, subject, standby))?;
+    let route = bench.lan.peer.to(pod);
+    let (small, flood) =
+        poll_cost(pod, active, || Flood::new(10e9, TRAFFIC_TIME).size(PAYLOAD).run(route))?;
+    let (bulk, tcp) = poll_cost(pod, active, || Tcp::lasting(TRAFFIC_TIME).run(route))?;
+    let packets = flood.received.mean() / 8.0 / PAYLOAD as f64;
+    Ok([flooded, small, packets / 1e3, bulk, tcp.received.mean() / 1e6])
+}
+
+/// The agent says whether it runs, and only the kernel whether in the driver.
+fn check_xdp(bench: &Bench<'_>, bond: Bond, Subject { pod, cables, .. }: &Subject) -> Result<()> {
+    let is_on = bond == Bond::XdpOn;
+    if bond != Bond::Kernel {
+        let status = bench.node.bond(pod)?;
+        ensure!(status.links.iter().all(|link| link.xdp == is_on), "{bond:?}: {status:?}");
+    }
+    for cable in *cables {
+        let mode = link(pod, cable)?["xdp"]["mode"].as_u64();
+        ensure!(mode == is_on.then_some(NATIVE), "{bond:?}: the XDP mode is {mode:?}");
+    }
+    Ok(())
+}
+
+/// Broadcasts out of the switch's one port, until the standby has had them all.
+fn flood(bench: &Bench<'_>, Subject { driver, pod, .. }: &Subject, standby: &Cable) -> Result<()> {
+    // The kernel's bond has no count of its own.
+    let dropped = || match driver {
+        Driver::Weir => Ok(bench.node.bond(pod)?.attachments[0].dropped_packets.standby),
+        Driver::Kernel(_) => frames(pod, standby),
+    };
+    let goal = dropped()? + FLOOD_FRAMES as u64;
+    let socket = bench.lan.switch.enter(|| Ok(UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?))?;
+    setsockopt(&socket, sockopt::BindToDevice, &standby.port.clone().into())?;
+    setsockopt(&socket, sockopt::UdpGsoSegment, &PAYLOAD.try_into()?)?;
+    // Less than the port's queue holds, so that the sender waits and none is lost.
+    setsockopt(&socket, sockopt::SndBuf, &(16 << 10))?;
+    socket.set_broadcast(true)?;
+    socket.set_write_timeout(Some(PATIENCE))?;
+    for _ in 0..FLOOD_FRAMES / BURST {
+        socket.send_to(&[0; BURST * PAYLOAD], (Ipv4Addr::BROADCAST, 9))?;
+    }
+    eventually("the standby has dropped the flood", || {
+        let dropped = dropped()?;
+        ensure!(dropped >= goal, "{dropped} of {goal}");
         Ok(())
-    }
-
-    /// Broadcasts out of the switch's one port, until the standby has had them all.
-    fn flood(&self, Subject { driver, pod, .. }: &Subject, standby: &Cable) -> Result<()> {
-        // The kernel's bond has no count of its own.
-        let dropped = || match driver {
-            Driver::Weir => Ok(self.node.bond(pod)?.attachments[0].dropped_packets.standby),
-            Driver::Kernel(_) => frames(pod, standby),
-        };
-        let goal = dropped()? + FLOOD_FRAMES as u64;
-        let socket = self.lan.switch.enter(|| Ok(UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?))?;
-        setsockopt(&socket, sockopt::BindToDevice, &standby.port.clone().into())?;
-        setsockopt(&socket, sockopt::UdpGsoSegment, &PAYLOAD.try_into()?)?;
-        // Less than the port's queue holds, so that the sender waits and none is lost.
-        setsockopt(&socket, sockopt::SndBuf, &(16 << 10))?;
-        socket.set_broadcast(true)?;
-        socket.set_write_timeout(Some(PATIENCE))?;
-        for _ in 0..FLOOD_FRAMES / BURST {
-            socket.send_to(&[0; BURST * PAYLOAD], (Ipv4Addr::BROADCAST, 9))?;
-        }
-        eventually("the standby has dropped the flood", || {
-            let dropped = dropped()?;
-            ensure!(dropped >= goal, "{dropped} of {goal}");
-            Ok(())
-        })
-    }
+    })
 }
 
 /// The nanoseconds that the link's threads run for each frame that it receives

@@ -18,7 +18,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::resource::{Resource, getrlimit};
-use serde_json::json;
+use serde_json::{Value, json};
 
 pub use self::{host::overlay, kubectl::tools_pod};
 use crate::{
@@ -196,6 +196,45 @@ impl Cluster {
                 .context("the default namespace is not set up")
                 .map(drop)
         })
+    }
+
+    /// Runs `kubectl` with `args`, split at spaces.
+    pub fn kubectl(&self, args: &str) -> Result<String> {
+        self.command("kubectl").args(args.split_whitespace()).text()
+    }
+
+    /// What `kubectl get ARGS` finds.
+    pub fn get(&self, args: &str) -> Result<Value> {
+        Ok(serde_json::from_str(&self.kubectl(&format!("get {args} -o json"))?)?)
+    }
+
+    /// The error holds the API server's message.
+    pub fn apply(&self, manifest: &Value) -> Result<()> {
+        let mut apply = self.command("kubectl");
+        apply.args(["apply", "--validate=false", "-f", "-"]);
+        let output = apply.feed(manifest.to_string().as_bytes())?;
+        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
+        Ok(())
+    }
+
+    /// Creates the pods together, waits until they run, and gives their addresses.
+    pub fn run_pods(&self, pods: &[Value]) -> Result<Vec<String>> {
+        // A new namespace refuses pods until it has its service account.
+        eventually_within(secs(30), "the pods are accepted", || {
+            self.apply(&json!({"apiVersion": "v1", "kind": "List", "items": pods}))
+        })?;
+        eventually_within(secs(120 + pods.len() as u64 * 3), "the pods run", || {
+            let found = self.get("pods --all-namespaces")?;
+            pods.iter().map(|pod| kubectl::address_if_ready(&found, &pod["metadata"])).collect()
+        })
+        .with_context(|| self.warnings())
+    }
+
+    /// The cluster's Warning events, for an error message.
+    pub fn warnings(&self) -> String {
+        let selector = "type=Warning,reason!=MissingClusterDNS";
+        self.kubectl(&format!("get events --all-namespaces --field-selector {selector}"))
+            .unwrap_or_default()
     }
 }
 
