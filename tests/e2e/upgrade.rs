@@ -14,7 +14,12 @@ use aya::maps::{Array, Map, MapData};
 use weir_api::{paths::BpfDir, protocol::Request};
 use weir_dataplane::maps::HOOKS;
 use weir_tests::{
-    agent::ADDRESS, harness::is_emulated, http, kill::Trap, prelude::*, release::Release,
+    agent::{ADDRESS, START_TIMEOUT},
+    harness::is_emulated,
+    http,
+    kill::Trap,
+    prelude::*,
+    release::Release,
 };
 
 use crate::witness::{Witness, node_on_lan};
@@ -25,7 +30,9 @@ const OLD_HOOKS: u32 = 9;
 const OLD_TRACERS: [&str; 2] = ["netif_carrier_off", "netif_carrier_on"];
 
 pub fn cases() -> Vec<Case> {
-    let mut cases = vec![case!(kills_and_rollbacks_lose_nothing).timeout(secs(900))];
+    let kills = case!(kills_and_rollbacks_lose_nothing).timeout(secs(900));
+    // Its traffic leaves an emulated machine little time for the verifier.
+    let mut cases = vec![if is_emulated() { kills.exclusive() } else { kills }];
     cases.extend(skew::cases());
     cases.into_iter().map(|case| case.needs(Need::PreviousRelease)).collect()
 }
@@ -145,7 +152,7 @@ impl Upgrade {
         };
         let agent = Agent::of(Release::Current)?;
         let trap = self.node.spawn_agent_paused(agent, |pid| Trap::when(pid, is_due))?;
-        eventually("the agent is killed, or has upgraded", || {
+        eventually_within(START_TIMEOUT, "the agent is killed, or has upgraded", || {
             if !trap.has_ended() {
                 http::get(ADDRESS, "/readyz")?.success()?;
                 Programs::read(&self.node.bpf_dir())?.ensure_all_swapped_since(old)?;

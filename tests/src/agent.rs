@@ -1,6 +1,6 @@
 //! The command line of the real `weir-agent`.
 
-use std::{path::PathBuf, process::Command};
+use std::{path::PathBuf, process::Command, time::Duration};
 
 use anyhow::Result;
 
@@ -8,6 +8,8 @@ use crate::{process::binary, release::Release, sandbox};
 
 /// The agent's default HTTP address, on the sandbox's own loopback.
 pub const ADDRESS: &str = "127.0.0.1:9718";
+/// Verifying the programs can take an emulated machine on a busy host over a minute.
+pub const START_TIMEOUT: Duration = Duration::from_secs(150);
 
 /// How to run the agent.
 #[derive(Debug)]

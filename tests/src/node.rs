@@ -29,7 +29,7 @@ use weir_api::{
 };
 
 use crate::{
-    agent::{ADDRESS, Agent, config_path},
+    agent::{ADDRESS, Agent, START_TIMEOUT, config_path},
     cni::{CniError, PluginCall, network_config, plugin_config},
     conflist::Conflist,
     http,
@@ -40,7 +40,7 @@ use crate::{
     process::{CommandExt, Daemon, binary},
     release::Release,
     sandbox,
-    wait::{PATIENCE, eventually},
+    wait::{PATIENCE, eventually, eventually_within},
 };
 
 /// Where Debian and Ubuntu put the reference plugins.
@@ -207,7 +207,7 @@ impl Node {
     }
 
     pub fn wait_until_ready(&self) -> Result<()> {
-        let exited = eventually("the agent is ready", || {
+        let exited = eventually_within(START_TIMEOUT, "the agent is ready", || {
             match self.agent().as_mut().context("no agent was started")?.exited()? {
                 None => http::get(ADDRESS, "/readyz")?.success().map(|_| None),
                 exited => Ok(exited),
