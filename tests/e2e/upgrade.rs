@@ -12,7 +12,7 @@ use std::{
 
 use aya::maps::{Array, Map, MapData};
 use weir_api::{paths::BpfDir, protocol::Request};
-use weir_dataplane::maps::HOOKS;
+use weir_dataplane::maps::{HOOKS, Hook};
 use weir_tests::{
     agent::{ADDRESS, START_TIMEOUT},
     harness::is_emulated,
@@ -26,6 +26,10 @@ use crate::witness::{Witness, node_on_lan};
 
 /// The entries of the program array that the previous release fills.
 const OLD_HOOKS: u32 = 9;
+const POD_IN: usize = Hook::PodIn as usize;
+/// The previous release does not know the tag on packets that are queued at a rollback,
+/// and polices them. This is what the three pods' ingress queues hold at the most.
+const MAX_DROPS_PER_ROLLBACK: u64 = 3 * 12;
 /// The pins of its tracing links.
 const OLD_TRACERS: [&str; 2] = ["netif_carrier_off", "netif_carrier_on"];
 
@@ -53,9 +57,9 @@ fn kills_and_rollbacks_lose_nothing() -> Result<()> {
     node.stop_agent()?;
     let mut upgrade = Upgrade { old_files: state_files(&node)?, node, witness, dropped: 0 };
 
-    if is_emulated() && std::env::var_os("WEIR_TEST_EVERY_STEP").is_none() {
-        upgrade.kill_at_some_steps()?;
-    } else {
+    // First, while no rollback has given the pods an ifb, which would hide a second charge.
+    upgrade.kill_at_some_steps()?;
+    if !is_emulated() || std::env::var_os("WEIR_TEST_EVERY_STEP").is_some() {
         upgrade.kill_at_each_step()?;
     }
 
@@ -64,7 +68,7 @@ fn kills_and_rollbacks_lose_nothing() -> Result<()> {
         upgrade.node.kill_agent();
         upgrade.start(release)?;
     }
-    upgrade.witness.finish(&upgrade.node)
+    upgrade.witness.finish(&upgrade.node, upgrade.dropped)
 }
 
 /// When the new agent is killed: just before a change to the system.
@@ -72,7 +76,7 @@ fn kills_and_rollbacks_lose_nothing() -> Result<()> {
 enum Moment {
     /// After this many changes.
     Step(usize),
-    /// With half of the TC programs swapped.
+    /// With `pod_in` swapped, and not yet `host_out`, whose tag it reads.
     MidSwap,
     /// With all of them swapped.
     AfterSwap,
@@ -145,7 +149,7 @@ impl Upgrade {
             let now = || Programs::read(&dir);
             Ok(match moment {
                 Moment::Step(step) => steps > step,
-                Moment::MidSwap => now()?.hooks_swapped_since(&before) >= before.hooks.len() / 2,
+                Moment::MidSwap => now()?.hooks[POD_IN] != before.hooks[POD_IN],
                 Moment::AfterSwap => now()?.hooks_swapped_since(&before) == before.hooks.len(),
                 Moment::MidTracers => now()?.tracers != before.tracers,
             })
@@ -177,12 +181,14 @@ impl Upgrade {
             Programs::read(&self.node.bpf_dir())?.ensure_all_swapped_since(&before)
         })?;
         self.witness.sees_counters_rise(&self.node)?;
-        // The end of the case judges them. This tells which step they came from.
-        let dropped = self.witness.dropped_behind_queues(&self.node)?;
-        if dropped > self.dropped {
-            println!("{} dropped behind queues, on the way to {release:?}", dropped - self.dropped);
-            self.dropped = dropped;
-        }
+        let dropped = self.witness.dropped_behind_queues(&self.node)? - self.dropped;
+        let allowed = if release == Release::Previous { MAX_DROPS_PER_ROLLBACK } else { 0 };
+        println!("{dropped} dropped behind queues, on the way to {release:?}");
+        ensure!(
+            dropped <= allowed,
+            "{dropped} packets were charged twice on the way to {release:?}"
+        );
+        self.dropped += dropped;
         let problems = self.node.status()?.problems;
         ensure!(problems.is_empty(), "the {release:?} release reports {problems:?}");
         Ok(())

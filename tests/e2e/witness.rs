@@ -175,8 +175,9 @@ impl Witness {
         Ok(count)
     }
 
-    pub fn finish(self, node: &Node) -> Result<()> {
-        let dropped = self.dropped_behind_queues(node)?;
+    /// `excused` packets are known to have been dropped behind a queue.
+    pub fn finish(self, node: &Node, excused: u64) -> Result<()> {
+        let dropped = self.dropped_behind_queues(node)? - excused;
         self.pods.into_iter().try_for_each(|pod| pod.finish(node))?;
         ensure!(dropped == 0, "{dropped} packets were charged twice, and dropped behind a queue");
         Ok(())

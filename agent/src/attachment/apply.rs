@@ -112,18 +112,18 @@ impl<'a> Applier<'a> {
     /// then says how to do without it.
     pub fn apply(mut self, plan: &Plan) -> Result<Applied> {
         let (mut observed, mut ensured) = (self.observe()?, Vec::new());
-        let mut desired = Desired::new(plan, &observed)?;
-        while let Some(resource) =
-            desired.resources.iter().copied().find(|it| !ensured.contains(it))
-        {
+        let desired = loop {
+            observed.is_add_waiting =
+                self.stage == Stage::Essential && self.datapath.hooks.is_attaching_slow();
+            let desired = Desired::new(plan, &observed)?;
+            let Some(&resource) = desired.resources.iter().find(|it| !ensured.contains(*it)) else {
+                break desired;
+            };
             match self.ensure(resource, &desired) {
                 Ok(()) => ensured.push(resource),
-                Err(error) => {
-                    observed.failures.push((resource, condition_of(error)));
-                    desired = Desired::new(plan, &observed)?;
-                }
+                Err(error) => observed.failures.push((resource, condition_of(error))),
             }
-        }
+        };
         self.commit(&desired)?;
         Ok(Applied {
             should_retry: observed.failures.iter().any(|(_, it)| it.reason == Reason::ApplyFailed),
@@ -158,9 +158,7 @@ impl<'a> Applier<'a> {
             entry: self.old,
             // Until the remainder is in place, all ingress misses the host end.
             needs_pod_queue: self.stage != Stage::Remainder && self.has_missed_host_end()?,
-            is_add_waiting: self.stage == Stage::Essential
-                && self.datapath.hooks.is_attaching_slow(),
-            failures: Vec::new(),
+            ..Observed::default()
         })
     }
 

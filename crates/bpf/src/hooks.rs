@@ -99,8 +99,8 @@ impl Hooks {
         })
     }
 
-    /// Whether this kernel waits for RCU at each new hook, as 6.12 does and later ones
-    /// do not. It goes by the quickest so far, which a busy CPU cannot spoil for long.
+    /// Whether this kernel waits for RCU at each new hook, as 6.12 does and some later
+    /// ones do not. It goes by the quickest so far, which a busy CPU cannot spoil for long.
     pub fn is_attaching_slow(&self) -> bool {
         self.quickest_attach.get() > SHORTEST_GRACE_PERIOD
     }

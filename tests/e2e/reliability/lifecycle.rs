@@ -60,7 +60,7 @@ fn kills_and_upgrades_lose_nothing() -> Result<()> {
     node.start_agent()?;
     ensure!(programs::running(&node)? == first, "the rollback left a newer program");
     witness.sees_counters_rise(&node)?;
-    witness.finish(&node)
+    witness.finish(&node, 0)
 }
 
 /// An agent that starts on an empty node hands out the first slot again.
