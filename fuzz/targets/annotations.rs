@@ -5,7 +5,6 @@
 
 use std::sync::LazyLock;
 
-use weir_policy::{cluster, limits};
 use serde_json::{from_value, json};
 use weir_api::{
     annotations, interfaces,
@@ -13,6 +12,7 @@ use weir_api::{
     rate::{Direction, Rate},
     record::Record,
 };
+use weir_policy::{cluster, limits};
 
 static CONFIG: LazyLock<NodeConfig> = LazyLock::new(|| {
     let config = json!({

@@ -4,7 +4,7 @@
 #![no_main]
 
 use weir_dataplane::{
-    bond::{Bond, Ethernet, Frame, Port, MemberIndex},
+    bond::{Bond, Ethernet, Frame, MemberIndex, Port},
     wire::{ETHERNET, Network, Size},
 };
 
