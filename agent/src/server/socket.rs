@@ -1,10 +1,16 @@
 //! The Unix socket, through which every change comes.
 
-use std::{fs, os::unix::fs::PermissionsExt, sync::Arc, time::Duration};
+use std::{
+    fs,
+    os::{fd::AsFd, unix::fs::PermissionsExt},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tokio::{
-    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest},
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::{UnixListener, UnixStream},
     sync::SetOnce,
 };
@@ -103,7 +109,7 @@ async fn answer(
 ) -> Option<Answer> {
     match request {
         // By now a new ADD may have the attachment's ID.
-        Request::Release { .. } if has_hung_up(stream).await => return None,
+        Request::Release { .. } if has_hung_up(stream) => return None,
         Request::Release { .. }
         | Request::Apply { .. }
         | Request::Interfaces { .. }
@@ -116,8 +122,10 @@ async fn answer(
     }
 }
 
-async fn has_hung_up(stream: &UnixStream) -> bool {
-    stream.ready(Interest::WRITABLE).await.is_ok_and(|ready| ready.is_write_closed())
+/// It asks the kernel, since the runtime may not have polled a new connection yet.
+fn has_hung_up(stream: &UnixStream) -> bool {
+    let mut polled = [PollFd::new(stream.as_fd(), PollFlags::empty())];
+    poll(&mut polled, PollTimeout::ZERO).is_ok_and(|count| count > 0)
 }
 
 /// Keeps the caller's timeout from running out while the controller is working.
