@@ -17,7 +17,7 @@ use super::Call;
 use crate::{
     agent::{Agent, Need},
     attach::Sandbox,
-    config::Role,
+    config::{Role, limits::shows_limit},
     env::Key,
     error::{Code, Result},
     ipam,
@@ -27,10 +27,7 @@ use crate::{
 pub fn check(call: &Call<'_>) -> Result<()> {
     let key = call.environment.key()?;
     let run_dir = &call.config.run_dir;
-    // ADD may have let the pod start without Weir, or Weir may have been uninstalled
-    // since. The interface is the earlier plugin's, which checks it too.
-    if !call.document.may_wire() && !run_dir.record(key.id()).exists() && has_interface(call, &key)
-    {
+    if is_without_weir(call, &key) {
         return Ok(());
     }
     let sandbox = Sandbox::open(call)?;
@@ -63,8 +60,16 @@ pub fn check(call: &Call<'_>) -> Result<()> {
     Agent::new(run_dir).apply(key.id(), need)
 }
 
-/// It needs nothing that an old kernel lacks.
-fn has_interface(call: &Call<'_>, key: &Key) -> bool {
+/// Whether the interface is an earlier plugin's, and rightly has no record: ADD has let
+/// the pod start without Weir, or Weir has been uninstalled since. It needs nothing that
+/// an old kernel lacks.
+fn is_without_weir(call: &Call<'_>, key: &Key) -> bool {
+    let run_dir = &call.config.run_dir;
+    let is_owed_a_limit = shows_limit(&call.config.limits.for_record(key.is_primary()))
+        && run_dir.agent_dirs().exists();
+    if call.document.may_wire() || is_owed_a_limit || run_dir.record(key.id()).exists() {
+        return false;
+    }
     let find =
         |path: PathBuf| link::by_name(&Netns::open(&path)?.netlink()?, key.interface.as_str());
     matches!(call.environment.netns().map(find), Ok(Ok(Some(_))))
