@@ -1,9 +1,8 @@
 //! Live rates, from two listings.
 
-use serde::ser::Error;
 use std::{collections::HashMap, fmt};
 
-use serde::{Serialize, Serializer};
+use serde::{Serialize, Serializer, ser::Error};
 use weir_api::{
     rate::{Direction, PerDirection},
     status::{AttachmentStatus, DirectionStatus, Listing, Traffic},

@@ -301,17 +301,7 @@ fn add_own_members(
     last: Option<&BondSpec>,
 ) -> Result<Vec<RepairKind>> {
     let (key, Endpoint { netns, netlink, .. }) = (job.record.id(), job.endpoint);
-    let (id, xdp) = (spec.id, spec.options.xdp);
-    let mut attacher = MemberAttacher {
-        datapath,
-        id,
-        key,
-        netns,
-        netlink,
-        xdp,
-        created: Vec::new(),
-        problems: Vec::new(),
-    };
+    let mut attacher = MemberAttacher::new(datapath, spec, key, netns, netlink);
     let links = link::list(netlink)?;
     let is_new = attacher.bond().state().switches() == 0 && last.is_none();
     for (index, claim) in MemberIndex::all().zip(job.claims) {

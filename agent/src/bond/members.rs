@@ -37,24 +37,35 @@ pub struct MemberAttacher<'a> {
     pub datapath: &'a Datapath,
     pub id: BondId,
     /// The ID under which its links are pinned.
-    pub key: AttachmentId,
+    key: AttachmentId,
     /// The members' namespace.
-    pub netns: &'a Netns,
+    netns: &'a Netns,
     pub netlink: &'a Netlink,
-    pub xdp: XdpMode,
+    xdp: XdpMode,
     /// What was not there.
     pub created: Vec<RepairKind>,
     pub problems: Vec<String>,
 }
 
-impl MemberAttacher<'_> {
+impl<'a> MemberAttacher<'a> {
+    pub fn new(
+        datapath: &'a Datapath,
+        spec: &BondSpec,
+        key: AttachmentId,
+        netns: &'a Netns,
+        netlink: &'a Netlink,
+    ) -> Self {
+        let (id, xdp) = (spec.id, spec.options.xdp);
+        Self { datapath, id, key, netns, netlink, xdp, created: Vec::new(), problems: Vec::new() }
+    }
+
     pub fn bond(&self) -> &'static Bond {
         self.datapath.bonds.arrays.bond(self.id)
     }
 
     /// The host's programs could drop the pods' frames, or end the chain, so on
     /// an uplink Weir's goes first. In a pod it takes every frame, and goes last.
-    fn point<'a>(&'a self, index: MemberIndex, link: &'a Link) -> HookPoint<'a> {
+    fn point<'b>(&'b self, index: MemberIndex, link: &'b Link) -> HookPoint<'b> {
         let is_on_host = self.id.is_uplink();
         let (hook, position) = if is_on_host {
             (Hook::UplinkIn, Position::First)

@@ -199,7 +199,7 @@ impl Uplinks {
         for (index, member) in last.into_iter().flat_map(BondSpec::present) {
             before[index.get()].get_or_insert(member.link.index);
         }
-        let mut attacher = attacher_for(datapath, host, &spec, key);
+        let mut attacher = MemberAttacher::new(datapath, &spec, key, &host.netns, &host.netlink);
         membership::add_members(&mut attacher, &self.links, &mut spec, desired, last);
         let MemberAttacher { created, problems, .. } = attacher;
         spec.problems = problems;
@@ -212,28 +212,13 @@ impl Uplinks {
         members::catch_up(&sockets.watcher, &spec, &added, has_overflowed)?;
         for index in MemberIndex::all() {
             if let (Some(link), None) = (before[index.get()], spec.member(index)) {
-                membership::remove_member(&attacher_for(datapath, host, &spec, key), index, link);
+                membership::remove_member(
+                    &MemberAttacher::new(datapath, &spec, key, &host.netns, &host.netlink),
+                    index,
+                    link,
+                );
             }
         }
         Ok(created)
-    }
-}
-
-fn attacher_for<'a>(
-    datapath: &'a Datapath,
-    host: &'a Host,
-    spec: &BondSpec,
-    key: AttachmentId,
-) -> MemberAttacher<'a> {
-    let (Host { netns, netlink }, id, xdp) = (host, spec.id, spec.options.xdp);
-    MemberAttacher {
-        datapath,
-        id,
-        key,
-        netns,
-        netlink,
-        xdp,
-        created: Vec::new(),
-        problems: Vec::new(),
     }
 }

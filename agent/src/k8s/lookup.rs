@@ -1,14 +1,13 @@
 //! Getting a new pod, its namespace and the Node into the cache before its ADD
 //! goes on. The kubelet saw the pod earlier, so they are nearly always there.
 
-use backon::Retryable;
 use std::{
     collections::BTreeMap,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
-use backon::ConstantBuilder;
+use backon::{ConstantBuilder, Retryable};
 use futures_util::future::join_all;
 use tokio::time::{Instant, timeout, timeout_at};
 use tracing::warn;
