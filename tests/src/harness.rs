@@ -156,7 +156,15 @@ pub fn main(mut cases: Vec<Case>) -> ! {
     let cluster_stage = stage() == "cluster";
     cases.retain(|case| (case.place == Place::Cluster) == cluster_stage);
     cases.sort_by_key(|case| case.exclusive);
-    let args = Arguments::from_args();
+    // A machine that has crashed and started again goes on where it was.
+    let done =
+        env::var_os(REPORT).and_then(|path| std::fs::read_to_string(path).ok()).unwrap_or_default();
+    cases.retain(|case| !done.lines().any(|line| line.split(' ').next_back() == Some(case.name)));
+    let mut args = Arguments::from_args();
+    if stage() == "host" {
+        // Most cases there wait far more than they compute.
+        args.test_threads.get_or_insert(thread::available_parallelism().map_or(1, usize::from) + 1);
+    }
     // The list tells `cargo xtask test` whether a machine is worth booting.
     cases.retain(|case| !(args.list && case.place == Place::Host && is_emulated()));
     let trials = cases.into_iter().map(|case| case.into_trial(args.nocapture)).collect();

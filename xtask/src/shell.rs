@@ -45,6 +45,22 @@ pub fn cargo(args: &str) -> Command {
     command
 }
 
+/// The same command, which then runs only when nothing else wants the processor.
+pub fn at_lowest_priority(command: &Command) -> Command {
+    let mut idle = Command::new("chrt");
+    idle.args(["--idle", "0"])
+        .arg(command.get_program())
+        .args(command.get_args())
+        .current_dir(root());
+    for (key, value) in command.get_envs() {
+        match value {
+            Some(value) => idle.env(key, value),
+            None => idle.env_remove(key),
+        };
+    }
+    idle
+}
+
 /// `git` in the checkout.
 pub fn git() -> Command {
     let mut command = Command::new("git");

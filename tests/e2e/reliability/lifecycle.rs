@@ -12,7 +12,8 @@ const KILLS: u32 = 20;
 
 pub fn cases() -> Vec<Case> {
     vec![
-        case!(kills_and_upgrades_lose_nothing).timeout(secs(400)),
+        // The `upgrade` cases do as much on the other kernels.
+        case!(kills_and_upgrades_lose_nothing).timeout(secs(400)).host_only(),
         case!(a_new_pod_inherits_no_counts).host_only(),
     ]
 }

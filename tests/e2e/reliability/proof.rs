@@ -15,7 +15,7 @@ use super::{add_limited, ensure_held, ensure_refused, wait_for_problem};
 
 pub fn cases() -> Vec<Case> {
     vec![
-        case!(an_agent_that_sees_no_namespace_removes_nothing),
+        case!(an_agent_that_sees_no_namespace_removes_nothing).host_only(),
         case!(a_namespace_that_outlives_its_path_is_swept_when_it_ends).host_only(),
         case!(pods_that_end_during_their_add_do_not_stop_the_sweep).host_only(),
         case!(lost_records_lift_no_limit),

@@ -25,9 +25,10 @@ pub fn programs() -> Result<Option<PathBuf>> {
         fs::create_dir_all(&source)?;
         git().args(["archive", COMMIT, "--output"]).arg(&archive).run()?;
         Command::new("tar").arg("-xf").arg(&archive).current_dir(&source).run()?;
-        cargo("build --release --locked --target-dir target").current_dir(&source).run()?;
+        // Not optimised, which would take several minutes more.
+        cargo("build --locked --target-dir target").current_dir(&source).run()?;
         for program in PROGRAMS {
-            fs::rename(source.join("target/release").join(program), dir.join(program))?;
+            fs::rename(source.join("target/debug").join(program), dir.join(program))?;
         }
         Ok(fs::remove_dir_all(source)?)
     })?;

@@ -8,6 +8,7 @@ use std::{
     env, fs,
     io::{BufRead, BufReader},
     process::{Command, ExitCode, Stdio},
+    thread,
     time::Instant,
 };
 
@@ -19,12 +20,15 @@ use crate::{
     ebpf,
     rig::{Machine, Profile, STAGE},
     setup,
-    shell::{Run, cargo, git, step, target_dir},
+    shell::{Run, at_lowest_priority, cargo, git, step, target_dir},
     vm::{Kernel, StaleBreakpoint, Vm},
 };
 
 /// How often a stage starts again after a fault of the emulator's.
-const MAX_REBOOTS: usize = 3;
+const MAX_REBOOTS: usize = 5;
+const CLIPPY: &str = "clippy --workspace --all-targets --locked -- -D warnings";
+const CLIPPY_OF_FUZZ: &str =
+    "clippy --manifest-path fuzz/Cargo.toml --no-default-features -- -D warnings";
 /// Tells the rig where the previous release's programs are.
 const PREVIOUS_RELEASE: &str = "WEIR_TEST_PREVIOUS_RELEASE";
 /// It outranks the seed in a property test's own config.
@@ -102,6 +106,11 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let whole = args.filter.is_none() && args.on.is_empty();
     let profile = if whole || args.release { Profile::Release } else { Profile::Dev };
 
+    if whole {
+        // The lints and unit tests are compiled while it runs.
+        stages.sort_by_key(|&stage| stage != Stage::Host);
+    }
+
     let (mut tally, mut harness, mut times) = (Tally::default(), None, Vec::new());
     for &stage in &stages {
         let (start, failures) = (Instant::now(), tally.failures().len());
@@ -110,7 +119,13 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             Stage::Unit => unit_tests(args, &mut tally),
             _ => {
                 let built = harness.take().map_or_else(|| profile.build("weir-e2e"), Ok)?;
-                end_to_end(stage, harness.insert(built), profile, args, &mut tally)
+                let harness = harness.insert(built);
+                thread::scope(|scope| {
+                    if whole && stage == Stage::Host {
+                        scope.spawn(compile_ahead);
+                    }
+                    end_to_end(stage, harness, profile, args, &mut tally)
+                })
             }
         };
         // A stage can fail without a failed test: it may not build, or crash.
@@ -134,13 +149,21 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     Ok(if tally.failures().is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
+/// Uses the processor time that the host's cases leave idle.
+fn compile_ahead() {
+    for args in [CLIPPY, "test --workspace --locked --no-run", CLIPPY_OF_FUZZ] {
+        // The stage itself runs it again, and reports any error.
+        let _ = at_lowest_priority(&cargo(args)).output();
+    }
+}
+
 fn lints() -> Result<()> {
     step("Lints");
     cargo("fmt --all --check").run()?;
     cargo("fmt --check --manifest-path dataplane-ebpf/Cargo.toml").run()?;
-    cargo("clippy --workspace --all-targets --locked -- -D warnings").run()?;
+    cargo(CLIPPY).run()?;
     cargo("fmt --check --manifest-path fuzz/Cargo.toml").run()?;
-    cargo("clippy --manifest-path fuzz/Cargo.toml --no-default-features -- -D warnings").run()?;
+    cargo(CLIPPY_OF_FUZZ).run()?;
     ebpf::run(&ebpf::Args { check: true })?;
     ebpf::clippy()
 }
@@ -204,16 +227,12 @@ fn end_to_end(
     step(format_args!("End-to-end tests: {name}"));
     let mut passed = stage.machine().run(&command, &vars, &out);
     for _ in 0..MAX_REBOOTS {
-        let is_emulators_fault = passed.as_ref().is_err_and(|error| error.is::<StaleBreakpoint>());
-        // A case that has failed gets no second try.
-        if !is_emulators_fault
-            || fs::read_to_string(&report)?.lines().any(|line| line.starts_with("failed"))
-        {
+        if !passed.as_ref().is_err_and(|error| error.is::<StaleBreakpoint>()) {
             break;
         }
+        // The harness leaves out the cases that are in the report, so none gets a second try.
         step(format_args!("Starting {name} again: {StaleBreakpoint}"));
         tally.restart(&name);
-        fs::write(&report, "")?;
         passed = stage.machine().run(&command, &vars, &out);
     }
     fs::read_to_string(report)?.lines().for_each(|line| tally.case(&name, line));
