@@ -23,7 +23,7 @@ pub fn cases() -> Vec<Case> {
         case!(bonded),
         case!(bonded_by_the_kernel).needs(Need::Bonding),
         case!(on_an_uplink),
-        case!(with_extra_interfaces),
+        case!(with_extra_interfaces).host_only(),
     ]
 }
 

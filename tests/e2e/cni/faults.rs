@@ -12,9 +12,9 @@ pub fn cases() -> Vec<Case> {
         case!(bad_config_or_environment_changes_nothing).host_only(),
         case!(del_succeeds_whatever_is_missing).host_only(),
         case!(a_missing_agent_stops_only_pods_that_deny).host_only(),
-        case!(a_full_or_read_only_run_dir_harms_no_other_pod),
+        case!(a_full_or_read_only_run_dir_harms_no_other_pod).host_only(),
         case!(a_failing_ipam_plugin_strands_nothing),
-        case!(hostile_names_stay_text),
+        case!(hostile_names_stay_text).host_only(),
     ]
 }
 

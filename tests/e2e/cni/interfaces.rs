@@ -14,7 +14,7 @@ pub fn cases() -> Vec<Case> {
     vec![
         case!(extra_interfaces_are_named_addressed_and_routed).host_only(),
         case!(if_one_fails_all_are_undone).host_only(),
-        case!(a_reboot_leaks_no_lease),
+        case!(a_reboot_leaks_no_lease).host_only(),
         case!(the_api_server_supplies_the_annotation).cluster(),
     ]
 }

@@ -20,7 +20,7 @@ use super::{ensure_held, ensure_refused};
 const NOBODY: u32 = 65534;
 
 pub fn cases() -> Vec<Case> {
-    vec![case!(only_root_lifts_a_limit)]
+    vec![case!(only_root_lifts_a_limit).host_only()]
 }
 
 fn exchange(mut stream: impl Read + Write, request: &str) -> Result<String> {

@@ -18,7 +18,7 @@ pub fn cases() -> Vec<Case> {
         case!(an_agent_that_sees_no_namespace_removes_nothing).host_only(),
         case!(a_namespace_that_outlives_its_path_is_swept_when_it_ends).host_only(),
         case!(pods_that_end_during_their_add_do_not_stop_the_sweep).host_only(),
-        case!(lost_records_lift_no_limit),
+        case!(lost_records_lift_no_limit).host_only(),
     ]
 }
 
