@@ -178,8 +178,7 @@ impl<'a> Applier<'a> {
                 self.datapath.maps.add_shaper(self.slot, direction)
             }
             Resource::Pacer(place) => {
-                let direction =
-                    if place == Place::PodEnd { Direction::Egress } else { Direction::Ingress };
+                let direction = place.direction();
                 let end = self.link(place).context("the pacer's link is gone")?;
                 let old = &self.old.shapers[direction as usize];
                 if pacer::ensure(end, config(direction), old, self.stage == Stage::Resync)? {

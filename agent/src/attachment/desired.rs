@@ -20,12 +20,20 @@ use weir_policy::limits::Plan;
 /// The link on which a pacer sits.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Place {
-    /// For egress.
     PodEnd,
-    /// For ingress.
     HostEnd,
     /// For ingress that misses the host end.
     Ifb,
+}
+
+impl Place {
+    /// The limit that a pacer there serves.
+    pub const fn direction(self) -> Direction {
+        match self {
+            Self::PodEnd => Direction::Egress,
+            Self::HostEnd | Self::Ifb => Direction::Ingress,
+        }
+    }
 }
 
 /// Something that the agent puts in the kernel for one attachment.
@@ -62,12 +70,9 @@ impl Resource {
     const fn direction(self) -> Option<Direction> {
         match self {
             Self::FlowTable(direction) => Some(direction),
-            Self::GsoCap | Self::Pacer(Place::PodEnd) | Self::Hook(Hook::PodOut) => {
-                Some(Direction::Egress)
-            }
-            Self::Ifb | Self::Pacer(_) | Self::Hook(Hook::HostOut | Hook::PodQueue) => {
-                Some(Direction::Ingress)
-            }
+            Self::Pacer(place) => Some(place.direction()),
+            Self::GsoCap | Self::Hook(Hook::PodOut) => Some(Direction::Egress),
+            Self::Ifb | Self::Hook(Hook::HostOut | Hook::PodQueue) => Some(Direction::Ingress),
             Self::Hook(_) | Self::UnshapedSubnets => None,
         }
     }
