@@ -1,14 +1,21 @@
 //! Noticing what something else has done to the attachments, without entering any pod.
 
-use std::{collections::BTreeSet, thread, time::Duration};
+use std::{
+    collections::BTreeSet,
+    thread,
+    time::{Duration, Instant},
+};
 
 use tracing::warn;
 use weir_api::names::AttachmentId;
 use weir_bpf::TcxWatch;
 use weir_net::changes::{ChangeWatcher, Changes};
 
-/// With the repair itself, within a second.
+/// How often tcx links are polled. With the repair itself, within a second.
 const INTERVAL: Duration = Duration::from_millis(600);
+/// How long another program gets to finish a change that netlink has announced. It also
+/// bounds how often a pod can make the agent look.
+const SETTLING_TIME: Duration = Duration::from_millis(100);
 
 /// Where something may be out of place.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -33,9 +40,17 @@ impl DriftWatcher {
 
     /// It needs a thread of its own, since polling waits for RTNL.
     pub fn run(mut self, report: impl Fn(Drift)) {
+        let mut next_poll = Instant::now() + INTERVAL;
         loop {
-            thread::sleep(INTERVAL);
-            let hooks = self.tcx.poll();
+            if let Some(changes) = &self.changes {
+                changes.wait(next_poll.saturating_duration_since(Instant::now() + SETTLING_TIME));
+            }
+            thread::sleep(SETTLING_TIME);
+            let mut hooks = BTreeSet::new();
+            if Instant::now() >= next_poll {
+                hooks = self.tcx.poll();
+                next_poll = Instant::now() + INTERVAL;
+            }
             let changes = self.changes.as_mut().map(ChangeWatcher::read).unwrap_or_default();
             let drift = Drift { changes, hooks };
             if drift != Drift::default() {

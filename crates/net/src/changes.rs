@@ -4,11 +4,13 @@
 use std::{
     collections::BTreeSet,
     io::{self, IoSliceMut},
-    os::fd::AsRawFd,
+    os::fd::{AsFd, AsRawFd},
+    time::Duration,
 };
 
 use nix::{
     errno::Errno,
+    poll::{PollFd, PollFlags, PollTimeout, poll},
     sys::socket::{ControlMessageOwned, MsgFlags, NetlinkAddr, recvmsg, setsockopt, sockopt},
 };
 use rtnetlink::sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
@@ -69,6 +71,13 @@ impl ChangeWatcher {
         let action = "listen to all namespaces, which needs CAP_NET_BROADCAST";
         let socket = open().map_err(|error| NetError::new(action, error))?;
         Ok(Self { socket, buffer: vec![0; netlink::RECEIVE_BYTES] })
+    }
+
+    /// Returns once there is something to read, or after `timeout`.
+    pub fn wait(&self, timeout: Duration) {
+        let timeout = PollTimeout::try_from(timeout).unwrap_or(PollTimeout::MAX);
+        // A signal only ends the wait early.
+        let _ = poll(&mut [PollFd::new(self.socket.as_fd(), PollFlags::POLLIN)], timeout);
     }
 
     /// What has changed since the last call.
