@@ -2,9 +2,13 @@
 //! [`apply`] takes the difference, for adding, repairing and removing alike.
 
 pub mod apply;
+pub mod audit;
 pub mod desired;
 pub mod drift;
+pub mod escapes;
 mod gso;
 mod pacer;
+mod resource;
 pub mod search;
+pub mod siblings;
 pub mod takeover;

@@ -138,7 +138,7 @@ async fn start(args: RunArgs, supervisor: &Supervisor) -> Result<()> {
         datapath.hooks.watch.clone(),
         BondManager::new(datapath.bonds.arrays, failover, bond_status),
     );
-    let node = Node::new(datapath, bonds, &dirs)?;
+    let node = Node::new(datapath, bonds, status.link_counters.clone(), &dirs)?;
 
     let (controller, commands) = ControllerHandle::new();
     let node_name = connection.as_ref().map(|connection| connection.node_name());

@@ -5,5 +5,6 @@ pub mod attachments;
 pub mod bonds;
 pub mod counters;
 pub mod events;
+pub mod link_counters;
 pub mod reader;
 pub mod store;

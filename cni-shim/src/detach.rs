@@ -76,9 +76,8 @@ pub fn detach(run_dir: &RunDir, agent: &Agent<'_>, key: &Key, hints: &Hints) {
         unpin(&BpfDir(dirs.bpf_dir), id);
         let link_records = LinkRecords::of(run_dir);
         let links = record.as_ref().map_or(link_records.load(id), |it| link_records.load_for(it));
-        if let Some(netns) = open_netns() {
-            teardown::strip(netns, &key.interface, None, links.as_ref()).unwrap_or_else(warn);
-        }
+        teardown::strip(id, open_netns(), &key.interface, None, links.as_ref())
+            .unwrap_or_else(warn);
     }
     let errors = match &record {
         Some(record) => teardown::unwire(run_dir, record),

@@ -24,6 +24,9 @@ const FLOW_BITS: u32 = 0x3ff;
 /// Before 6.7, `fq` sends this priority without looking at the timestamp.
 const TC_PRIO_CONTROL: u32 = 7;
 
+/// `fq` drops a packet that is due later than this.
+const PAST_FQ_HORIZON_NANOS: u64 = 3_600_000_000_000;
+
 /// See `weir_dataplane::maps::IFB_BY_ACTION`.
 #[unsafe(no_mangle)]
 static IFB_BY_ACTION: Global<u32> = Global::new(0);
@@ -31,11 +34,18 @@ static IFB_BY_ACTION: Global<u32> = Global::new(0);
 #[classifier]
 pub fn weir_pod_out(ctx: TcContext) -> i32 {
     let Some(context) = PacketContext::new(&ctx, Direction::Egress) else { return NEXT };
-    let has_host_end = context.attachment.flags.contains(Flags::HOST_IN);
-    if !context.pace(has_host_end) {
-        return DROP;
+    if context.has(Flags::EGRESS_AT_HOST) {
+        return NEXT;
     }
-    if !has_host_end {
+    let has_host_in = context.has(Flags::HOST_IN);
+    let passes = match context.config().pacer {
+        Pacer::NONE => !context.is_limited() || context.police(),
+        _ => context.pace(has_host_in),
+    };
+    if !passes {
+        return context.refuse_to_sender();
+    }
+    if !has_host_in {
         remove_tags(context.skb);
         context.count();
     }
@@ -45,17 +55,11 @@ pub fn weir_pod_out(ctx: TcContext) -> i32 {
 #[classifier]
 pub fn weir_host_in(ctx: TcContext) -> i32 {
     let Some(context) = PacketContext::new(&ctx, Direction::Egress) else { return NEXT };
-    remove_tags(context.skb);
-    if context.config().is_limited()
-        && let Some(state) = maps::state(context.slot, context.direction)
-    {
-        context.report_release();
-        if context.is_limited() && !context.config().backstop(state, context.size.bytes, now()) {
-            context.count_drop(DropReason::Backstop);
-            return DROP;
-        }
+    if context.config().is_limited() && !context.hold_egress_at_host() {
+        return DROP;
     }
-    if context.attachment.flags.contains(Flags::HOST_IN) {
+    remove_tags(context.skb);
+    if context.has(Flags::HOST_IN) {
         context.count();
     }
     NEXT
@@ -64,11 +68,20 @@ pub fn weir_host_in(ctx: TcContext) -> i32 {
 #[classifier]
 pub fn weir_host_out(ctx: TcContext) -> i32 {
     let Some(context) = PacketContext::new(&ctx, Direction::Ingress) else { return NEXT };
-    if !context.pace(true) {
+    if context.config().is_limited() && !context.has(Flags::HOST_OUT) {
+        return if !context.is_limited() || context.police_ahead_of_queue() { NEXT } else { DROP };
+    }
+    if context.config().pacer == Pacer::NONE {
+        return NEXT;
+    }
+    let has_pod_in = !context.has(Flags::NO_POD_IN);
+    if !context.pace(has_pod_in) {
         return DROP;
     }
-    if context.config().pacer != Pacer::NONE {
+    if has_pod_in {
         context.add_tag();
+    } else {
+        context.count();
     }
     NEXT
 }
@@ -76,24 +89,33 @@ pub fn weir_host_out(ctx: TcContext) -> i32 {
 #[classifier]
 pub fn weir_pod_in(ctx: TcContext) -> i32 {
     let Some(context) = PacketContext::new(&ctx, Direction::Ingress) else { return NEXT };
-    if context.attachment.ifb != 0 {
+    // The hook is about to be removed.
+    if context.has(Flags::IFB_OUT | Flags::NO_POD_IN) {
+        return NEXT;
+    }
+    let queue = if context.attachment.ifb != 0 {
         // Another program may have ended the chain for the last packet.
         maps::swap_for_ifb(context.slot, false);
-    }
-    let is_tagged = take_hash_tag(context.skb) || context.skb.departure().is_some_and(tag::is_on);
-    let verdict = if is_tagged && context.attachment.flags.contains(Flags::HOST_OUT) {
-        context.report_release();
-        NEXT
-    } else if context.is_limited() {
-        context.shape_in_pod()
+        Queue::Own
+    } else if context.has(Flags::QUEUE_ON_TAP) {
+        Queue::Side
     } else {
-        NEXT
+        Queue::Selective
     };
-    // What returns from the ifb skips this hook, so it is counted on the way in.
-    if verdict != DROP {
-        context.count();
+    PacketContext { queue, ..context }.take_ingress()
+}
+
+#[classifier]
+pub fn weir_ifb_out(ctx: TcContext) -> i32 {
+    let Some(context) = PacketContext::new(&ctx, Direction::Ingress) else { return NEXT };
+    let context = PacketContext { queue: Queue::Side, ..context };
+    if !context.has(Flags::IFB_OUT) {
+        // The hook is about to be used or removed, or release 0.1.0 is back.
+        context.skb.clear_departure();
+        context.skb.set_priority(class::SIDE_QDISC | class::DIRECT);
+        return NEXT;
     }
-    verdict
+    context.take_ingress()
 }
 
 #[classifier]
@@ -137,13 +159,26 @@ fn now() -> Instant {
     Instant::from_nanos(skb::monotonic_nanos())
 }
 
+/// Where the pacer behind a hook is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Queue {
+    /// On the hook's own link.
+    Own,
+    /// On an ifb or a tap that every packet passes.
+    Side,
+    /// On an ifb that gets only the packets whose priority names it.
+    Selective,
+}
+
 /// One packet's pass through one hook.
+#[derive(Clone, Copy)]
 struct PacketContext {
     skb: Skb,
     attachment: &'static Attachment,
     slot: Slot,
     direction: Direction,
     size: Size,
+    queue: Queue,
 }
 
 impl PacketContext {
@@ -151,7 +186,14 @@ impl PacketContext {
     fn new(ctx: &TcContext, direction: Direction) -> Option<Self> {
         let skb = Skb::new(ctx);
         let slot = skb.take_slot();
-        Some(Self { skb, attachment: maps::attachment(slot)?, slot, direction, size: skb.size() })
+        let attachment = maps::attachment(slot)?;
+        Some(Self { skb, attachment, slot, direction, size: skb.size(), queue: Queue::Own })
+    }
+
+    /// Whether the attachment has any of `flags`.
+    #[inline(always)]
+    fn has(&self, flags: Flags) -> bool {
+        self.attachment.flags.intersects(flags)
     }
 
     #[inline(always)]
@@ -163,8 +205,7 @@ impl PacketContext {
     fn is_limited(&self) -> bool {
         self.config().is_limited()
             && !maps::bypassed()
-            && !(self.attachment.flags.contains(Flags::UNSHAPED)
-                && self.peer().is_some_and(maps::is_unshaped))
+            && !(self.has(Flags::UNSHAPED) && self.peer().is_some_and(maps::is_unshaped))
     }
 
     #[inline(always)]
@@ -184,11 +225,8 @@ impl PacketContext {
     /// Readies a packet for the pacer behind this hook. False means drop it.
     #[inline(always)]
     fn pace(&self, is_reported: bool) -> bool {
-        if self.config().pacer == Pacer::NONE {
-            return true;
-        }
         if !self.is_limited() {
-            self.send_now(class::QDISC);
+            self.send_now(class::DIRECT);
             return true;
         }
         self.queue(is_reported)
@@ -210,7 +248,7 @@ impl PacketContext {
             if release == Release::OnTime {
                 self.skb.flow_hash();
             }
-            self.send_now(class::QDISC);
+            self.send_now(class::DIRECT);
             return true;
         }
         let Some(flows) = maps::flows(self.slot, self.direction) else { return true };
@@ -257,23 +295,97 @@ impl PacketContext {
         self.skb.set_departure(tag::add(departure));
     }
 
-    /// Holds ingress that missed the host end to the limit: in the pod's ifb,
-    /// or by policing until the agent has made one.
+    /// The verdict on a packet that the pod may not send. A qdisc tells the sender that a
+    /// packet has left even if its filter drops it, so TCP would count that as lost. `fq`'s own
+    /// drop makes TCP slow down and send the packet later.
     #[inline(always)]
-    fn shape_in_pod(&self) -> i32 {
-        if self.attachment.ifb != 0 {
-            maps::swap_for_ifb(self.slot, true);
-            return if self.queue(false) { NEXT } else { DROP };
-        }
-        let Some(state) = maps::state(self.slot, self.direction) else { return NEXT };
-        if state.note_miss() {
-            maps::wake_agent(self.slot);
-        }
-        if self.config().police(state, self.size.bytes, now()) {
+    fn refuse_to_sender(&self) -> i32 {
+        if self.has(Flags::POD_OUT_ON_PACER) && self.config().pacer == Pacer::FQ {
+            self.skb.set_departure(skb::monotonic_nanos() + PAST_FQ_HORIZON_NANOS);
             return NEXT;
         }
-        self.count_drop(DropReason::Policed);
         DROP
+    }
+
+    /// False means drop it.
+    #[inline(always)]
+    fn hold_egress_at_host(&self) -> bool {
+        let is_shaped_here = self.has(Flags::EGRESS_AT_HOST);
+        if !is_shaped_here && self.has(Flags::HOST_IN) {
+            self.report_release();
+        }
+        if !self.is_limited() {
+            return true;
+        }
+        if is_shaped_here {
+            return match self.config().pacer {
+                Pacer::NONE => self.police(),
+                _ => Self { queue: Queue::Selective, ..*self }.queue(false),
+            };
+        }
+        let Some(state) = maps::state(self.slot, self.direction) else { return true };
+        self.passes(self.config().backstop(state, self.size.bytes, now()), DropReason::Backstop)
+    }
+
+    /// Counts ingress in the pod, and holds to the limit what the host end has not.
+    #[inline(always)]
+    fn take_ingress(&self) -> i32 {
+        let is_tagged = take_hash_tag(self.skb) || self.skb.departure().is_some_and(tag::is_on);
+        let is_charged = is_tagged && self.has(Flags::HOST_OUT);
+        if is_charged {
+            self.report_release();
+        }
+        if !is_charged && self.is_limited() {
+            if !self.shape_in_pod() {
+                return DROP;
+            }
+        } else if self.queue == Queue::Side {
+            self.send_now(class::DIRECT);
+        }
+        // What returns from an ifb skips every hook, so it is counted on the way in.
+        if !self.has(Flags::LINK_COUNTS_INGRESS) {
+            self.count();
+        }
+        NEXT
+    }
+
+    /// Holds ingress that missed the host end to the limit: in the pod's queue,
+    /// or by policing while there is none. False means drop it.
+    #[inline(always)]
+    fn shape_in_pod(&self) -> bool {
+        let Some(state) = maps::state(self.slot, self.direction) else { return true };
+        let is_time_to_ask = self.has(Flags::HOST_OUT) && state.note_miss();
+        if self.attachment.ifb != 0 {
+            maps::swap_for_ifb(self.slot, true);
+        } else if !self.has(Flags::POD_QUEUE) {
+            if is_time_to_ask {
+                maps::wake_agent(self.slot);
+            }
+            return self.police();
+        }
+        self.queue(false)
+    }
+
+    #[inline(always)]
+    fn police(&self) -> bool {
+        let Some(state) = maps::state(self.slot, self.direction) else { return true };
+        self.passes(self.config().police(state, self.size.bytes, now()), DropReason::Policed)
+    }
+
+    #[inline(always)]
+    fn police_ahead_of_queue(&self) -> bool {
+        let Some(state) = maps::state(self.slot, self.direction) else { return true };
+        let fits = self.config().police_ahead_of_queue(state, self.size.bytes, now());
+        self.passes(fits, DropReason::Backstop)
+    }
+
+    /// Returns `fits`, and counts a drop if it is false.
+    #[inline(always)]
+    fn passes(&self, fits: bool, reason: DropReason) -> bool {
+        if !fits {
+            self.count_drop(reason);
+        }
+        fits
     }
 
     #[inline(always)]
@@ -284,8 +396,11 @@ impl PacketContext {
 
     #[inline(always)]
     fn set_class(&self, class: u32) {
+        let qdisc = if self.queue == Queue::Own { class::QDISC } else { class::SIDE_QDISC };
         if self.config().pacer == Pacer::HTB {
-            self.skb.set_priority(class);
+            self.skb.set_priority(qdisc | class);
+        } else if self.queue == Queue::Selective {
+            self.skb.set_priority(qdisc);
         } else if self.skb.priority() & 0xf == TC_PRIO_CONTROL {
             self.skb.set_priority(self.skb.priority() - 1);
         }

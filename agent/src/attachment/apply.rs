@@ -10,30 +10,33 @@ use anyhow::{Context, Result};
 use weir_api::{
     condition::{Condition, Reason},
     names::AttachmentId,
-    rate::Direction,
+    rate::{Direction, PerDirection},
     status::{self, AttachMethod},
 };
-use weir_bpf::{Attached, Datapath, HookPoint, Position, monotonic_nanos};
+use weir_bpf::{Attached, Datapath, HookPoint, Position, has_netkit_program, monotonic_nanos};
 use weir_dataplane::{
-    maps::{Attachment, Hook, Slot},
+    maps::{Attachment, Flags, Hook, Slot},
     shaper::Pacer,
     time::Instant,
 };
 use weir_net::{
+    ifb,
     link::{Link, LinkHandle},
+    nftables::{self, Selection},
     tc::{
         self,
-        filter::{self, Action, TcAttachType},
-        ifb,
+        filter::{self, TcAttachType},
+        qdisc,
     },
 };
 use weir_policy::limits::Plan;
 use weir_wiring::{endpoint::Endpoint, link_record::LinkRecords};
 
 use super::{
-    desired::{Desired, Observed, Place, Resource},
+    desired::{Desired, FarEnd, Observed},
     gso::GsoCap,
-    pacer,
+    pacer::{self, Role},
+    resource::{Place, Resource},
 };
 use crate::status::counters::RepairKind;
 
@@ -63,6 +66,10 @@ pub struct Applied {
     pub is_partial: bool,
     /// When to come back, because a queue is still draining.
     pub drain_time: Option<Duration>,
+    /// The directions that no hook counts.
+    pub counted_by_link: PerDirection<bool>,
+    /// Whether a hook on the host end holds ingress to the limit, or soon will.
+    pub has_host_out: bool,
 }
 
 /// An error's own condition, if it is one.
@@ -81,7 +88,8 @@ pub struct Applier<'a> {
     stage: Stage,
     /// What the programs went by when the pass began.
     old: Attachment,
-    ifb: Option<Link>,
+    ifbs: PerDirection<Option<Link>>,
+    tap: Option<Link>,
     created: Vec<RepairKind>,
 }
 
@@ -103,15 +111,16 @@ impl<'a> Applier<'a> {
             slot,
             stage,
             old,
-            ifb: None,
+            ifbs: PerDirection::default(),
+            tap: None,
             created: Vec::new(),
         })
     }
 
     /// Each resource that cannot be had is one more fact for the desired state, which
-    /// then says how to do without it.
-    pub fn apply(mut self, plan: &Plan) -> Result<Applied> {
-        let (mut observed, mut ensured) = (self.observe()?, Vec::new());
+    /// then says how to do without it. `has_unseen_ingress` is the audit's verdict.
+    pub fn apply(mut self, plan: &Plan, has_unseen_ingress: bool) -> Result<Applied> {
+        let (mut observed, mut ensured) = (self.observe(plan, has_unseen_ingress)?, Vec::new());
         let desired = loop {
             observed.is_add_waiting =
                 self.stage == Stage::Essential && self.datapath.hooks.is_attaching_slow();
@@ -127,6 +136,9 @@ impl<'a> Applier<'a> {
         self.commit(&desired)?;
         Ok(Applied {
             should_retry: observed.failures.iter().any(|(_, it)| it.reason == Reason::ApplyFailed),
+            counted_by_link: PerDirection::from_fn(|it| desired.is_counted_by_link(it)),
+            has_host_out: desired.entry.flags.contains(Flags::HOST_OUT)
+                || desired.resources.contains(&Resource::Hook(Hook::HostOut)),
             conditions: desired.conditions,
             created: self.created,
             is_partial: desired.is_partial,
@@ -135,31 +147,62 @@ impl<'a> Applier<'a> {
     }
 
     pub fn remove_all(mut self) -> Result<()> {
-        self.commit(&Desired::default())?;
-        if self.datapath.features.attach == AttachMethod::Clsact {
-            for end in self.endpoint.host_end().into_iter().chain([self.endpoint.pod_end()]) {
-                filter::remove_unused_clsact(end.netlink, end.link.index)?;
-            }
-        }
-        Ok(())
+        self.commit(&Desired::default())
     }
 
-    fn observe(&self) -> Result<Observed> {
-        let (features, host_end) = (self.datapath.features, self.endpoint.host_end());
+    fn has_tcx(&self) -> bool {
+        self.datapath.features.attach == AttachMethod::Tcx
+    }
+
+    fn observe(&self, plan: &Plan, has_unseen_ingress: bool) -> Result<Observed> {
+        let Endpoint { netlink, link, .. } = self.endpoint;
+        let (host_end, has_tcx) = (self.endpoint.host_end(), self.has_tcx());
+        let limits_ingress = plan.enforced(Direction::Ingress).is_some();
         // The pod can raise the MTU of its own end, and with it its share of the sparse lane.
-        let mtu = self.endpoint.link.mtu.min(host_end.map_or(MAX_MTU, |end| end.link.mtu));
+        let mtu = link.mtu.min(host_end.map_or(MAX_MTU, |end| end.link.mtu));
+        let has_ingress_qdisc = !has_tcx
+            && limits_ingress
+            && qdisc::get(netlink, link.index, qdisc::INGRESS)?.is_some();
+        let can_see_misses = has_tcx || has_ingress_qdisc;
         Ok(Observed {
-            pacer: match features.pacer {
+            pacer: match self.datapath.features.pacer {
                 status::Pacer::Fq => Pacer::FQ,
                 status::Pacer::Htb => Pacer::HTB,
             },
             mtu: mtu.min(MAX_MTU),
-            has_host_end: host_end.is_some(),
+            far_end: match host_end {
+                None => FarEnd::Unknown,
+                Some(end) if end.link.is_kind("netkit") && has_netkit_program(end.link.index) => {
+                    FarEnd::ProgrammedHostEnd
+                }
+                Some(_) => FarEnd::HostEnd,
+            },
+            has_tcx,
+            has_ingress_qdisc,
+            is_ingress_hidden: link.is_ipvlan_l3s(),
             entry: self.old,
-            // Until the remainder is in place, all ingress misses the host end.
-            needs_pod_queue: self.stage != Stage::Remainder && self.has_missed_host_end()?,
+            needs_pod_queue: limits_ingress
+                && (self.has_needed_pod_queue()?
+                    || (!can_see_misses && (has_unseen_ingress || self.host_end_has_program()?))),
             ..Observed::default()
         })
+    }
+
+    /// Until the host end shapes, all ingress misses it, and that says nothing.
+    fn has_needed_pod_queue(&self) -> Result<bool> {
+        if self.stage == Stage::Remainder || !self.old.flags.contains(Flags::HOST_OUT) {
+            return Ok(false);
+        }
+        Ok(self.old.flags.contains(Flags::POD_QUEUE)
+            || self.old.ifb != 0
+            || self.has_missed_host_end()?)
+    }
+
+    /// The mark of a CNI that may deliver by `bpf_redirect_peer`.
+    fn host_end_has_program(&self) -> Result<bool> {
+        let Some(end) = self.endpoint.host_end() else { return Ok(false) };
+        let filters = filter::list(end.netlink, end.link.index, TcAttachType::Ingress)?;
+        Ok(filters.iter().any(|filter| filter.is_bpf && !filter.is_ours()))
     }
 
     fn has_missed_host_end(&self) -> Result<bool> {
@@ -177,17 +220,14 @@ impl<'a> Applier<'a> {
                 }
                 self.datapath.maps.add_shaper(self.slot, direction)
             }
-            Resource::Pacer(place) => {
-                let direction = place.direction();
-                let end = self.link(place).context("the pacer's link is gone")?;
-                let old = &self.old.shapers[direction as usize];
-                if pacer::ensure(end, config(direction), old, self.stage == Stage::Resync)? {
-                    self.created.push(RepairKind::Qdisc);
-                }
-                Ok(())
+            Resource::Pacer(place) => self.ensure_pacer(place, desired),
+            Resource::GsoCap => {
+                let segments = config(Direction::Egress).gso_segments();
+                self.gso_caps().try_for_each(|cap| cap.set(segments))
             }
-            Resource::GsoCap => self.gso_cap().set(config(Direction::Egress).gso_segments()),
-            Resource::Ifb => self.ensure_ifb(),
+            Resource::Ifb(direction) => self.ensure_ifb(direction, desired),
+            Resource::Forwarding(direction) => self.ensure_forwarding(direction, desired),
+            Resource::FormerIfb => Ok(()),
             Resource::UnshapedSubnets => {
                 self.datapath.maps.set_unshaped(self.slot, &desired.unshaped)
             }
@@ -196,20 +236,52 @@ impl<'a> Applier<'a> {
 
     /// It is no error if the resource is not there.
     fn remove(&mut self, resource: Resource) -> Result<()> {
+        let Endpoint { netns, netlink, link, host, .. } = self.endpoint;
         match resource {
-            Resource::Hook(hook) => {
-                self.point(hook).map_or(Ok(()), |it| self.datapath.hooks.detach(&it))
+            Resource::Hook(Hook::IfbOut) => {
+                if self.ifbs.ingress.is_some() && !self.has_tcx() {
+                    self.detach(Hook::IfbOut)?;
+                }
+                Ok(())
             }
+            Resource::Hook(Hook::PodOut) => self.detach(Hook::PodOut).and(self.detach_from_tap()),
+            Resource::Hook(hook) => self.detach(hook),
             Resource::FlowTable(direction) => {
                 self.datapath.maps.remove_shaper(self.slot, direction)
             }
-            Resource::Pacer(place) => match self.link(place) {
-                Some(end) => Ok(tc::pacer::remove(end.netlink, end.link.index)?),
-                None => Ok(()),
-            },
-            Resource::GsoCap => self.gso_cap().remove(),
-            Resource::Ifb => Ok(ifb::remove(&self.endpoint.netlink, self.endpoint.link.index)?),
+            Resource::Pacer(place) => {
+                if place == Place::Tap && self.old.flags.contains(Flags::QUEUE_ON_TAP) {
+                    self.tap = self.endpoint.mirror_tap()?;
+                }
+                let mut ends = self.links(place).into_iter();
+                Ok(ends.try_for_each(|(_, end)| tc::pacer::remove(end.netlink, end.link.index))?)
+            }
+            Resource::GsoCap => self.gso_caps().try_for_each(|cap| cap.remove()),
+            // An ifb takes its rule along, but something else may have deleted the ifb.
+            Resource::Forwarding(direction) if self.was_forwarding(direction) => {
+                let netns = if direction == Direction::Ingress { netns } else { &host.netns };
+                Ok(nftables::remove_forwarding(netns, &ifb::name(self.id))?)
+            }
+            Resource::Forwarding(_) => Ok(()),
+            Resource::Ifb(Direction::Ingress) => {
+                Ok(ifb::remove(netns, netlink, &ifb::name(self.id))?)
+            }
+            Resource::Ifb(Direction::Egress) => Ok(host.remove_ifb(self.id)?),
+            Resource::FormerIfb => {
+                let former = ifb::get(netlink, &ifb::former_name(link.index))?;
+                Ok(former.map_or(Ok(()), |former| weir_net::link::delete(netlink, &former))?)
+            }
             Resource::UnshapedSubnets => self.datapath.maps.set_unshaped(self.slot, &[]),
+        }
+    }
+
+    fn was_forwarding(&self, direction: Direction) -> bool {
+        let flags = self.old.flags;
+        match direction {
+            Direction::Ingress => {
+                flags.contains(Flags::POD_QUEUE) && !flags.contains(Flags::QUEUE_ON_TAP)
+            }
+            Direction::Egress => flags.contains(Flags::EGRESS_AT_HOST),
         }
     }
 
@@ -217,8 +289,10 @@ impl<'a> Applier<'a> {
     /// on past a removal that fails.
     fn commit(&mut self, desired: &Desired) -> Result<()> {
         let mut entry = desired.entry;
-        if desired.resources.contains(&Resource::Hook(Hook::PodQueue)) {
-            entry.ifb = self.ifb.as_ref().map_or(0, |ifb| ifb.index.0);
+        if desired.resources.contains(&Resource::Pacer(Place::PodEnd)) {
+            entry
+                .flags
+                .set(Flags::POD_OUT_ON_PACER, self.role(Place::PodEnd, 0)? == Role::WithFilter);
         }
         if entry != self.old {
             self.datapath.maps.set_attachment(self.slot, entry)?;
@@ -226,7 +300,8 @@ impl<'a> Applier<'a> {
         } else if self.stage == Stage::Resync {
             return Ok(());
         }
-        if self.stage == Stage::Remainder && self.has_missed_host_end()? {
+        let has_moved_to_host = (entry.flags - self.old.flags).contains(Flags::HOST_OUT);
+        if (self.stage == Stage::Remainder || has_moved_to_host) && self.has_missed_host_end()? {
             self.datapath.maps.reset_shaper(self.slot, Direction::Ingress)?;
         }
         if desired.is_partial {
@@ -251,75 +326,158 @@ impl<'a> Applier<'a> {
         Ok(())
     }
 
-    fn link(&self, place: Place) -> Option<LinkHandle<'_>> {
-        match place {
-            Place::PodEnd => Some(self.endpoint.pod_end()),
-            Place::HostEnd => self.endpoint.host_end(),
-            Place::Ifb => Some(LinkHandle { link: self.ifb.as_ref()?, ..self.endpoint.pod_end() }),
-        }
+    /// Each with its number among the interface and its siblings.
+    fn links(&self, place: Place) -> Vec<(usize, LinkHandle<'_>)> {
+        let (link, beside) = match place {
+            Place::PodEnd => return self.endpoint.pod_ends(),
+            Place::HostEnd => return self.endpoint.host_ends(),
+            Place::Tap => (&self.tap, Some(self.endpoint.pod_end())),
+            Place::Ifb(Direction::Ingress) => (&self.ifbs.ingress, Some(self.endpoint.pod_end())),
+            Place::Ifb(Direction::Egress) => (&self.ifbs.egress, self.endpoint.host_end()),
+        };
+        link.iter().zip(beside).map(|(link, beside)| (0, LinkHandle { link, ..beside })).collect()
     }
 
-    /// `None` for a hook of the host end, if there is none.
-    fn point(&self, hook: Hook) -> Option<HookPoint<'a>> {
-        let link = match hook {
-            Hook::HostIn | Hook::HostOut => self.endpoint.host_end()?,
-            _ => self.endpoint.pod_end(),
+    fn points(&self, hook: Hook) -> Vec<HookPoint<'_>> {
+        let (place, side) = match hook {
+            Hook::PodOut => (Place::PodEnd, TcAttachType::Egress),
+            Hook::HostIn => (Place::HostEnd, TcAttachType::Ingress),
+            Hook::HostOut => (Place::HostEnd, TcAttachType::Egress),
+            Hook::IfbOut => (Place::Ifb(Direction::Ingress), TcAttachType::Egress),
+            _ => (Place::PodEnd, TcAttachType::Ingress),
         };
-        let side = match hook {
-            Hook::PodOut | Hook::HostOut => TcAttachType::Egress,
-            _ => TcAttachType::Ingress,
-        };
-        let position = if hook == Hook::PodQueue { Position::Last } else { Position::First };
-        Some(HookPoint {
-            attachment: self.id,
-            slot: self.slot,
-            hook,
-            instance: 0,
-            link,
-            side,
-            position,
-        })
+        self.links(place).into_iter().map(|link| self.point(hook, link, side)).collect()
+    }
+
+    fn point<'b>(
+        &self,
+        hook: Hook,
+        (instance, link): (usize, LinkHandle<'b>),
+        side: TcAttachType,
+    ) -> HookPoint<'b> {
+        let (attachment, slot, position) = (self.id, self.slot, Position::First);
+        HookPoint { attachment, slot, hook, instance, link, side, position }
+    }
+
+    /// Where `pod_out` polices a VM if its runtime's qdiscs leave no room on the interface.
+    fn point_on_tap<'b>(&'b self, tap: &'b Link) -> HookPoint<'b> {
+        let link = LinkHandle { link: tap, ..self.endpoint.pod_end() };
+        self.point(Hook::PodOut, (0, link), TcAttachType::Ingress)
     }
 
     fn attach(&mut self, hook: Hook) -> Result<()> {
-        let point = self.point(hook).context("the host end is gone")?;
-        let action = match &self.ifb {
-            Some(ifb) if hook == Hook::PodQueue => Action::Redirect(ifb.index),
-            _ => Action::Direct,
-        };
-        match self.datapath.hooks.attach_with(&point, action)? {
-            Attached::Already => {}
-            Attached::Newly => self.created.push(RepairKind::Hook),
-            Attached::Blocked => {
+        let mut has_attached = false;
+        for point in self.points(hook) {
+            let mut attached = self.datapath.hooks.attach(&point)?;
+            if (hook, point.instance) == (Hook::PodOut, 0) {
+                if attached != Attached::Blocked {
+                    self.detach_from_tap()?;
+                } else if let Some(tap) = self.endpoint.mirror_tap()? {
+                    attached = self.datapath.hooks.attach(&self.point_on_tap(&tap))?;
+                }
+            }
+            if attached == Attached::Blocked {
                 let name = &point.link.link.name;
-                let message = format!("{name} has another program's filter where Weir's must go");
+                let message = format!("another program's filter or qdisc on {name} leaves no room");
+                return Err(Condition::new(Reason::ForeignFilter, message).into());
+            }
+            has_attached |= attached == Attached::Newly;
+        }
+        self.created.extend(has_attached.then_some(RepairKind::Hook));
+        Ok(())
+    }
+
+    fn detach(&self, hook: Hook) -> Result<()> {
+        self.points(hook).iter().try_for_each(|point| self.datapath.hooks.detach(point))
+    }
+
+    fn detach_from_tap(&self) -> Result<()> {
+        let was_paced = self.old.shapers[Direction::Egress as usize].pacer != Pacer::NONE;
+        if self.has_tcx() || was_paced {
+            return Ok(());
+        }
+        let tap = self.endpoint.mirror_tap()?;
+        tap.map_or(Ok(()), |tap| self.datapath.hooks.detach(&self.point_on_tap(&tap)))
+    }
+
+    /// What the pacer on the place's `nth` link is for.
+    fn role(&self, place: Place, nth: usize) -> Result<Role> {
+        let hook = match place {
+            Place::PodEnd => Hook::PodOut,
+            Place::HostEnd => Hook::HostOut,
+            Place::Ifb(_) | Place::Tap => return Ok(Role::Side),
+        };
+        let has_filter = self.datapath.hooks.belongs_on_pacer(&self.points(hook)[nth])?;
+        Ok(if has_filter { Role::WithFilter } else { Role::Plain })
+    }
+
+    fn ensure_pacer(&mut self, place: Place, desired: &Desired) -> Result<()> {
+        if place == Place::Tap {
+            let no_tap = || Condition::new(Reason::ForeignFilter, "nothing is mirrored to a tap");
+            self.tap = Some(self.endpoint.mirror_tap()?.ok_or_else(no_tap)?);
+        }
+        let direction = place.direction() as usize;
+        let (config, old) = (&desired.entry.shapers[direction], &self.old.shapers[direction]);
+        let mut has_installed = false;
+        for (nth, (_, end)) in self.links(place).into_iter().enumerate() {
+            let role = self.role(place, nth)?;
+            has_installed |= pacer::ensure(end, role, config, old, self.stage == Stage::Resync)?;
+        }
+        self.created.extend(has_installed.then_some(RepairKind::Qdisc));
+        Ok(())
+    }
+
+    /// The hook that decides on the packets for a direction's ifb, where it is on the link
+    /// that they come from.
+    fn ifb_sources(&self, direction: Direction) -> Vec<HookPoint<'_>> {
+        self.points(if direction == Direction::Ingress { Hook::PodIn } else { Hook::HostIn })
+    }
+
+    /// A program behind the deciding hook may redirect a packet, which then never waits.
+    /// Dropping works in any case.
+    fn ensure_ifb(&mut self, direction: Direction, desired: &Desired) -> Result<()> {
+        let sources = self.ifb_sources(direction);
+        let decides_on_ifb =
+            direction == Direction::Ingress && desired.entry.flags.contains(Flags::IFB_OUT);
+        for point in sources.iter().filter(|_| !decides_on_ifb) {
+            if self.datapath.hooks.has_neighbours(point)? {
+                let message = format!("{} has another program or filter", point.link.link.name);
                 return Err(Condition::new(Reason::ForeignFilter, message).into());
             }
         }
-        Ok(())
-    }
-
-    fn ensure_ifb(&mut self) -> Result<()> {
-        let Endpoint { netlink, link, .. } = self.endpoint;
-        let device = match ifb::get(netlink, link.index)? {
-            Some(device) => device,
-            None => {
-                let device = ifb::add(netlink, link)?;
-                self.created.push(RepairKind::Ifb);
-                device
-            }
+        let (end, name) =
+            (sources.first().context("the host end is gone")?.link, ifb::name(self.id));
+        let (device, is_new) = match ifb::get(end.netlink, &name)? {
+            Some(device) => (device, false),
+            None => (ifb::add(end.netlink, &name, end.link)?, true),
         };
-        ifb::set_up(netlink, &device)?;
-        self.ifb = Some(device);
+        ifb::set_up(end.netlink, &device)?;
+        self.created.extend(is_new.then_some(RepairKind::Ifb));
+        self.ifbs[direction] = Some(device);
         Ok(())
     }
 
-    fn gso_cap(&self) -> GsoCap<'_> {
-        GsoCap {
-            pod: self.endpoint.pod_end(),
+    fn ensure_forwarding(&mut self, direction: Direction, desired: &Desired) -> Result<()> {
+        let sources = self.ifb_sources(direction);
+        let links: Vec<_> = sources.iter().map(|point| point.link.link).collect();
+        let (ifb, first) =
+            self.ifbs[direction].as_ref().zip(sources.first()).context("the ifb is gone")?;
+        let takes_all =
+            direction == Direction::Ingress && desired.entry.flags.contains(Flags::IFB_OUT);
+        let selection = if takes_all { Selection::All } else { Selection::Shaped };
+        if nftables::ensure_forwarding(first.link.netns, &links, ifb, selection)? {
+            self.created.push(RepairKind::Ifb);
+        }
+        Ok(())
+    }
+
+    fn gso_caps(&self) -> impl Iterator<Item = GsoCap<'_>> {
+        let had_pacer = self.old.shapers[Direction::Egress as usize].pacer != Pacer::NONE;
+        self.endpoint.pod_ends().into_iter().map(move |(number, pod)| GsoCap {
+            pod,
             id: self.id,
             link_records: self.link_records,
-            was_paced: self.old.shapers[Direction::Egress as usize].pacer != Pacer::NONE,
-        }
+            was_paced: had_pacer && number == 0,
+        })
     }
 }

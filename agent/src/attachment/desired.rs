@@ -17,65 +17,22 @@ use weir_dataplane::{
 };
 use weir_policy::limits::Plan;
 
-/// The link on which a pacer sits.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Place {
-    PodEnd,
+use super::resource::{Place, Resource};
+
+const POD_OUT: Resource = Resource::Hook(Hook::PodOut);
+const HOST_IN: Resource = Resource::Hook(Hook::HostIn);
+const HOST_OUT: Resource = Resource::Hook(Hook::HostOut);
+const POD_IN: Resource = Resource::Hook(Hook::PodIn);
+
+/// What is at the far end of the pod's interface.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum FarEnd {
+    /// Nothing that Weir can use, as with a macvlan or a VF.
+    #[default]
+    Unknown,
     HostEnd,
-    /// For ingress that misses the host end.
-    Ifb,
-}
-
-impl Place {
-    /// The limit that a pacer there serves.
-    pub const fn direction(self) -> Direction {
-        match self {
-            Self::PodEnd => Direction::Egress,
-            Self::HostEnd | Self::Ifb => Direction::Ingress,
-        }
-    }
-}
-
-/// Something that the agent puts in the kernel for one attachment.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Resource {
-    Hook(Hook),
-    FlowTable(Direction),
-    Pacer(Place),
-    /// On the pod's interface.
-    GsoCap,
-    Ifb,
-    UnshapedSubnets,
-}
-
-impl Resource {
-    /// Every one, in an order in which they can be removed.
-    pub const ALL: [Self; 13] = [
-        Self::GsoCap,
-        Self::Pacer(Place::PodEnd),
-        Self::Hook(Hook::PodOut),
-        Self::FlowTable(Direction::Egress),
-        Self::Pacer(Place::HostEnd),
-        Self::Hook(Hook::HostOut),
-        Self::Hook(Hook::PodQueue),
-        Self::Pacer(Place::Ifb),
-        Self::Ifb,
-        Self::FlowTable(Direction::Ingress),
-        Self::UnshapedSubnets,
-        Self::Hook(Hook::HostIn),
-        Self::Hook(Hook::PodIn),
-    ];
-
-    /// The limit that it serves.
-    const fn direction(self) -> Option<Direction> {
-        match self {
-            Self::FlowTable(direction) => Some(direction),
-            Self::Pacer(place) => Some(place.direction()),
-            Self::GsoCap | Self::Hook(Hook::PodOut) => Some(Direction::Egress),
-            Self::Ifb | Self::Hook(Hook::HostOut | Hook::PodQueue) => Some(Direction::Ingress),
-            Self::Hook(_) | Self::UnshapedSubnets => None,
-        }
-    }
+    /// A netkit's host end, past which the netkit's own program may send egress.
+    ProgrammedHostEnd,
 }
 
 /// All that the desired state depends on, beside the plan.
@@ -83,15 +40,34 @@ impl Resource {
 pub struct Observed {
     pub pacer: Pacer,
     pub mtu: u32,
-    pub has_host_end: bool,
+    pub far_end: FarEnd,
+    /// Whether a hook needs no qdisc, and so is in nobody's way.
+    pub has_tcx: bool,
+    /// Whether the pod's interface has a `clsact` or `ingress` qdisc already.
+    pub has_ingress_qdisc: bool,
+    /// Whether ingress from outside the node passes no hook at all.
+    pub is_ingress_hidden: bool,
     /// What the programs go by now.
     pub entry: Attachment,
-    /// Whether ingress has come by a path that misses the host end.
+    /// Whether ingress has come, or is likely to come, by a path that misses the host end.
     pub needs_pod_queue: bool,
     /// Whether an ADD is waiting, on a kernel where each new hook waits for RCU.
     pub is_add_waiting: bool,
     /// What has turned out not to be had, and why.
     pub failures: Vec<(Resource, Condition)>,
+}
+
+impl Observed {
+    fn foreign_qdisc(&self, place: Place) -> Option<&Condition> {
+        let (_, failure) = self.failures.iter().find(|(it, _)| *it == Resource::Pacer(place))?;
+        (failure.reason == Reason::ForeignQdisc).then_some(failure)
+    }
+
+    /// Whether a hook on the ingress of the pod's interface takes nothing that a VM's
+    /// runtime will need there.
+    const fn has_room_for_pod_in(&self) -> bool {
+        self.has_tcx || self.has_ingress_qdisc
+    }
 }
 
 /// The default is an attachment that has nothing.
@@ -101,13 +77,13 @@ pub struct Desired {
     pub resources: Vec<Resource>,
     /// What is neither made nor removed.
     pub untouched: Vec<Resource>,
-    /// For the programs. Its `ifb` is the applier's to fill in.
+    /// For the programs.
     pub entry: Attachment,
     pub unshaped: Vec<IpNet>,
     pub conditions: Vec<Condition>,
     /// Whether hooks are left for after ADD has returned.
     pub is_partial: bool,
-    /// How long a lifted limit's queue may still hold packets.
+    /// How long a queue that is no longer used may still hold packets.
     pub drain_time: Option<Duration>,
 }
 
@@ -115,7 +91,9 @@ impl Desired {
     /// Fails if the attachment cannot even be counted.
     pub fn new(plan: &Plan, observed: &Observed) -> Result<Self, Condition> {
         let mut desired = Self::default();
-        desired.count(plan, observed)?;
+        if observed.has_tcx {
+            desired.count(plan, observed)?;
+        }
         for direction in Direction::BOTH {
             match plan.enforced(direction) {
                 Some(limit) => desired.limit(direction, limit, observed),
@@ -123,6 +101,10 @@ impl Desired {
             }
         }
         desired.exempt(plan, observed);
+        desired.entry.flags.set(Flags::LINK_COUNTS_INGRESS, observed.is_ingress_hidden);
+        if observed.entry.ifb != 0 {
+            desired.leave_to_drain([Resource::FormerIfb], Direction::Ingress, observed);
+        }
         Ok(desired)
     }
 
@@ -133,12 +115,26 @@ impl Desired {
             .filter(|it| !self.resources.contains(it) && !self.untouched.contains(it))
     }
 
+    /// Whether no hook counts a direction, so that the links' own counters must. Without
+    /// tcx a hook takes a qdisc's place that others need, and only a limit is worth that.
+    pub fn is_counted_by_link(&self, direction: Direction) -> bool {
+        let has = |hook| self.resources.contains(&hook) || self.untouched.contains(&hook);
+        let flags = self.entry.flags;
+        match direction {
+            Direction::Egress => !flags.contains(Flags::HOST_IN) && !has(POD_OUT),
+            Direction::Ingress if flags.contains(Flags::LINK_COUNTS_INGRESS) => true,
+            Direction::Ingress => {
+                !flags.intersects(Flags::IFB_OUT | Flags::NO_POD_IN) && !has(POD_IN)
+            }
+        }
+    }
+
     /// Adds resources up to the first that cannot be had. That one may be there from
-    /// before, as may those behind it, and an error is no reason to remove them.
+    /// before, as may those behind it, and a passing error is no reason to remove them.
     fn want(&mut self, resources: &[Resource], observed: &Observed) -> Result<(), Condition> {
         for (index, resource) in resources.iter().enumerate() {
             if let Some((_, failure)) = observed.failures.iter().find(|(it, _)| it == resource) {
-                if failure.reason != Reason::ForeignQdisc {
+                if failure.reason == Reason::ApplyFailed {
                     self.untouched.extend(&resources[index..]);
                 }
                 return Err(failure.clone());
@@ -148,6 +144,27 @@ impl Desired {
             }
         }
         Ok(())
+    }
+
+    /// Adds a pacer, and the hook in front of it, and says how that went for each. Under tcx
+    /// the hook comes first, since attaching can be slow and a pacer alone would hold back
+    /// exempt traffic. Elsewhere the hook is a filter of the pacer.
+    fn want_paced(
+        &mut self,
+        hook: Resource,
+        place: Place,
+        observed: &Observed,
+    ) -> [Result<(), Condition>; 2] {
+        if observed.has_tcx {
+            [self.want(&[hook], observed), self.want(&[Resource::Pacer(place)], observed)]
+        } else {
+            let pacer = self.want(&[Resource::Pacer(place)], observed);
+            [self.want(&[hook], observed), pacer]
+        }
+    }
+
+    fn report(&mut self, reason: Reason, direction: Direction, message: String) {
+        self.conditions.push(Condition::new(reason, message).about(direction));
     }
 
     /// Whether to leave a hook on the host end for later. The two in the pod hold both
@@ -162,82 +179,140 @@ impl Desired {
     /// Egress is counted at the host end if possible, out of the pod's reach.
     fn count(&mut self, plan: &Plan, observed: &Observed) -> Result<(), Condition> {
         let has_pod_out = plan.enforced(Direction::Egress).is_some();
-        if observed.has_host_end && !(has_pod_out && self.defers(observed)) {
-            match self.want(&[Resource::Hook(Hook::HostIn)], observed) {
-                Ok(()) => self.entry.flags.insert(Flags::HOST_IN),
-                Err(failure) if failure.reason == Reason::ForeignFilter => {}
-                Err(failure) => return Err(failure),
-            }
+        if observed.far_end == FarEnd::HostEnd && !(has_pod_out && self.defers(observed)) {
+            self.want(&[HOST_IN], observed)?;
+            self.entry.flags.insert(Flags::HOST_IN);
+        } else {
+            self.want(&[POD_OUT], observed)?;
         }
-        if !self.entry.flags.contains(Flags::HOST_IN) {
-            self.want(&[Resource::Hook(Hook::PodOut)], observed)?;
-        }
-        self.want(&[Resource::Hook(Hook::PodIn)], observed)
+        self.want(&[POD_IN], observed)
     }
 
     fn limit(&mut self, direction: Direction, limit: Bandwidth, observed: &Observed) {
-        let (rate, burst) = (limit.rate.bits_per_second(), limit.burst.map(|burst| burst.bits()));
-        let mut config = ShaperConfig::new(direction, rate, burst, observed.mtu, observed.pacer);
         let flow_table = self.want(&[Resource::FlowTable(direction)], observed);
-        let queue = match direction {
-            Direction::Egress => {
-                let pacer = Resource::Pacer(Place::PodEnd);
-                self.want(&[Resource::Hook(Hook::PodOut), pacer, Resource::GsoCap], observed)
-            }
-            Direction::Ingress => self.queue_ingress(observed),
+        let (pacer, outcome) = match direction {
+            Direction::Egress => self.hold_egress(observed),
+            Direction::Ingress => (observed.pacer, self.hold_ingress(observed)),
         };
-        if let Err(mut failure) = queue.and(flow_table) {
-            // After any other failure the clock still drops what is over the limit.
-            if failure.reason == Reason::ForeignQdisc {
-                if direction == Direction::Egress && self.entry.flags.contains(Flags::HOST_IN) {
-                    config.pacer = Pacer::NONE;
-                    failure.message.push_str("; only the backstop holds the limit, by dropping");
-                } else {
-                    config = ShaperConfig::default();
-                }
-            }
+        // After a passing error the clock still drops what is over the limit.
+        if let Err(failure) = outcome.and(flow_table) {
             self.conditions.push(failure.about(direction));
         }
-        self.entry.shapers[direction as usize] = config;
+        let (rate, burst) = (limit.rate.bits_per_second(), limit.burst.map(|burst| burst.bits()));
+        self.entry.shapers[direction as usize] =
+            ShaperConfig::new(direction, rate, burst, observed.mtu, pacer);
     }
 
-    fn queue_ingress(&mut self, observed: &Observed) -> Result<(), Condition> {
-        let in_pod = [Resource::Ifb, Resource::Pacer(Place::Ifb), Resource::Hook(Hook::PodQueue)];
-        if observed.has_host_end {
-            // Even ahead of the hook: what it charges must not be charged again.
-            self.entry.flags.insert(Flags::HOST_OUT);
-            let pacer = Resource::Pacer(Place::HostEnd);
-            if !self.defers(observed) {
-                let hook = self.want(&[Resource::Hook(Hook::HostOut)], observed);
-                self.want(&[pacer], observed).and(hook)?;
-            } else if observed.pacer == Pacer::FQ {
-                // Without the hook, `htb` would hold back exempt traffic too.
-                self.want(&[pacer], observed)?;
-            }
-            // Most veths never need the second queue.
-            if observed.entry.ifb == 0 && !observed.needs_pod_queue {
+    /// Egress is queued on the pod's interface, or else on the host, or else policed.
+    fn hold_egress(&mut self, observed: &Observed) -> (Pacer, Result<(), Condition>) {
+        if observed.far_end != FarEnd::Unknown
+            && !self.defers(observed)
+            && self.want(&[HOST_IN], observed).is_ok()
+            && observed.far_end == FarEnd::HostEnd
+        {
+            self.entry.flags.insert(Flags::HOST_IN);
+        }
+        let Some(foreign) = observed.foreign_qdisc(Place::PodEnd) else {
+            let [hook, pacer] = self.want_paced(POD_OUT, Place::PodEnd, observed);
+            return (observed.pacer, hook.and(pacer).and(self.want(&[Resource::GsoCap], observed)));
+        };
+        let mut outcome = self.want(&[Resource::GsoCap], observed);
+        let mut message = format!("dropping instead of queueing: {foreign}");
+        if self.entry.flags.contains(Flags::HOST_IN) {
+            self.entry.flags.insert(Flags::EGRESS_AT_HOST);
+            let Err(failure) = self.want(&Resource::ifb_queue(Direction::Egress), observed) else {
+                let message = format!("{foreign}, so the queue is on the host");
+                self.report(Reason::QueueMoved, Direction::Egress, message);
+                return (observed.pacer, outcome);
+            };
+            message.push_str(&format!("; {failure}"));
+        } else {
+            outcome = self.want(&[POD_OUT], observed).and(outcome);
+        }
+        if outcome.is_ok() {
+            self.report(Reason::NoEgressQueue, Direction::Egress, message);
+        }
+        (Pacer::NONE, outcome)
+    }
+
+    /// Ingress is queued at the host end, and what misses that, in the pod.
+    fn hold_ingress(&mut self, observed: &Observed) -> Result<(), Condition> {
+        if observed.far_end == FarEnd::Unknown {
+            return self.hold_ingress_in_pod(observed);
+        }
+        if let Some(foreign) = observed.foreign_qdisc(Place::HostEnd) {
+            // As a backstop, out of the pod's reach and ahead of its packet sockets. The
+            // limit does not depend on it.
+            let _ = self.want(&[HOST_OUT], observed);
+            let message = format!("{foreign}, so the queue is in the pod");
+            self.report(Reason::QueueMoved, Direction::Ingress, message);
+            return self.hold_ingress_in_pod(observed);
+        }
+        // Even ahead of the hook: what it charges must not be charged again.
+        self.entry.flags.insert(Flags::HOST_OUT);
+        let at_host = if !self.defers(observed) {
+            let [hook, pacer] = self.want_paced(HOST_OUT, Place::HostEnd, observed);
+            pacer.and(hook)
+        } else if observed.pacer == Pacer::FQ {
+            // Without the hook, `htb` would hold back exempt traffic too.
+            self.want(&[Resource::Pacer(Place::HostEnd)], observed)
+        } else {
+            Ok(())
+        };
+        // Most veths never need the second queue.
+        if observed.needs_pod_queue {
+            return at_host.and(self.hold_ingress_in_pod(observed));
+        }
+        let has_pod_in = observed.has_room_for_pod_in() && self.want(&[POD_IN], observed).is_ok();
+        self.entry.flags.set(Flags::NO_POD_IN, !has_pod_in);
+        at_host
+    }
+
+    /// In an ifb, or else on a VM's tap, or else by policing.
+    fn hold_ingress_in_pod(&mut self, observed: &Observed) -> Result<(), Condition> {
+        let [ifb, pacer, forwarding] = Resource::ifb_queue(Direction::Ingress);
+        if !observed.has_room_for_pod_in() || self.want(&[POD_IN], observed).is_err() {
+            let on_ifb = [ifb, pacer, Resource::Hook(Hook::IfbOut), forwarding];
+            if !observed.has_tcx && self.want(&on_ifb, observed).is_ok() {
+                self.entry.flags.insert(Flags::POD_QUEUE | Flags::IFB_OUT);
                 return Ok(());
             }
+            self.want(&[POD_IN], observed)?;
         }
-        if let Err(failure) = self.want(&in_pod, observed) {
-            let message = format!("dropping instead of queueing: {failure}");
-            self.conditions
-                .push(Condition::new(Reason::NoIngressQueue, message).about(Direction::Ingress));
+        match self.want(&[ifb, pacer, forwarding], observed) {
+            Ok(()) => self.entry.flags.insert(Flags::POD_QUEUE),
+            Err(_) if self.want(&[Resource::Pacer(Place::Tap)], observed).is_ok() => {
+                self.entry.flags.insert(Flags::POD_QUEUE | Flags::QUEUE_ON_TAP);
+            }
+            Err(failure) => {
+                let message = format!("dropping instead of queueing: {failure}");
+                self.report(Reason::NoIngressQueue, Direction::Ingress, message);
+            }
         }
         Ok(())
     }
 
-    /// Removing a pacer drops what it holds, so a lifted limit leaves it there
-    /// for as long as a packet can wait.
+    /// A lifted limit leaves everything in place until its queue is empty.
     fn drain(&mut self, direction: Direction, observed: &Observed) {
         let old = &observed.entry.shapers[direction as usize];
         if old.is_limited() {
             self.entry.shapers[direction as usize] = ShaperConfig::draining(old.pacer);
-            self.untouched
-                .extend(Resource::ALL.iter().filter(|it| it.direction() == Some(direction)));
-            let wait = Duration::from_nanos(old.horizon.times(2).nanos());
-            self.drain_time = self.drain_time.max(Some(wait));
+            self.entry.flags |= observed.entry.flags & Flags::of(direction);
+            let own = Resource::ALL.into_iter().filter(|it| it.direction() == Some(direction));
+            self.leave_to_drain(own, direction, observed);
         }
+    }
+
+    /// Removing a pacer drops what it holds, so it stays for as long as a packet can wait.
+    fn leave_to_drain(
+        &mut self,
+        resources: impl IntoIterator<Item = Resource>,
+        direction: Direction,
+        observed: &Observed,
+    ) {
+        self.untouched.extend(resources);
+        let horizon = observed.entry.shapers[direction as usize].horizon;
+        self.drain_time = self.drain_time.max(Some(Duration::from_nanos(horizon.times(2).nanos())));
     }
 
     fn exempt(&mut self, plan: &Plan, observed: &Observed) {

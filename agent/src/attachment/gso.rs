@@ -18,8 +18,8 @@ pub struct GsoCap<'a> {
 
 impl GsoCap<'_> {
     pub fn set(&self, segments: u32) -> Result<()> {
-        let links = self.link_records.load(self.id);
-        let former = match links.as_ref().and_then(|links| links.gso_max_segs) {
+        let mut links = self.link_records.load(self.id);
+        let former = match self.noted(&mut links) {
             Some(noted) => noted,
             None => {
                 let former = if self.was_paced { GSO_MAX_SEGS } else { self.pod.link.gso_max_segs };
@@ -31,8 +31,8 @@ impl GsoCap<'_> {
     }
 
     pub fn remove(&self) -> Result<()> {
-        let links = self.link_records.load(self.id);
-        match links.as_ref().and_then(|links| links.gso_max_segs) {
+        let mut links = self.link_records.load(self.id);
+        match self.noted(&mut links) {
             Some(former) => {
                 link::set_gso_max_segs(self.pod.netlink, self.pod.link, former)?;
                 self.note(links, None);
@@ -45,12 +45,13 @@ impl GsoCap<'_> {
         Ok(())
     }
 
+    fn noted(&self, links: &mut Option<LinkRecord>) -> Option<u32> {
+        *links.as_mut()?.former_gso_max_segs(self.pod.link.index)
+    }
+
     fn note(&self, links: Option<LinkRecord>, gso_max_segs: Option<u32>) {
-        if let Some(links) = links
-            && let Err(error) =
-                self.link_records.save(self.id, &LinkRecord { gso_max_segs, ..links })
-        {
-            debug!("{error}");
-        }
+        let Some(mut links) = links else { return };
+        *links.former_gso_max_segs(self.pod.link.index) = gso_max_segs;
+        self.link_records.save(self.id, &links).unwrap_or_else(|error| debug!("{error}"));
     }
 }

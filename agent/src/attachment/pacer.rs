@@ -7,7 +7,10 @@ use weir_api::{
     condition::{Condition, Reason},
     rate::Rate,
 };
-use weir_dataplane::shaper::{Pacer, ShaperConfig};
+use weir_dataplane::{
+    maps::class,
+    shaper::{Pacer, ShaperConfig},
+};
 use weir_net::{
     link::LinkHandle,
     tc::{
@@ -20,15 +23,26 @@ use weir_net::{
 /// debt when the rate is raised.
 const SLOW_BITS_PER_SECOND: u64 = 200_000;
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Plain,
+    /// The hook in front of it is its own filter.
+    WithFilter,
+    /// On an ifb or a tap.
+    Side,
+}
+
 /// Makes the link's pacer fit `config`, and says whether it had to be installed.
 /// `old` is what the programs have now. A resync trusts the pacer's settings.
 pub fn ensure(
     end: LinkHandle<'_>,
+    role: Role,
     config: &ShaperConfig,
     old: &ShaperConfig,
     is_resync: bool,
 ) -> Result<bool> {
     let spec = match config.pacer {
+        Pacer::FQ if role == Role::WithFilter => PacerSpec::FqUnderPrio,
         Pacer::FQ => PacerSpec::Fq,
         _ => PacerSpec::Htb {
             rate: Rate::clamped(config.bits_per_second),
@@ -52,7 +66,8 @@ pub fn ensure(
         root = Root::Default;
     }
     if !is_there || !is_resync {
-        pacer::set(end.netlink, end.link.index, &root, spec)?;
+        let handle = if role == Role::Side { class::SIDE_QDISC } else { class::QDISC };
+        pacer::set(end.netlink, end.link.index, &root, handle, spec)?;
     }
     Ok(!is_there)
 }

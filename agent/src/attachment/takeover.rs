@@ -19,6 +19,7 @@ use weir_api::{
 };
 use weir_net::{
     link::LinkHandle,
+    netlink::Netlink,
     tc::bandwidth_plugin::{self, BandwidthShaper},
 };
 use weir_policy::limits::Plan;
@@ -36,6 +37,10 @@ pub struct Takeover {
 #[derive(Default, Serialize, Deserialize)]
 pub struct Stored {
     attachments: BTreeMap<AttachmentId, PerDirection<bool>>,
+    /// The plugin's ifbs that no longer get packets. Its CHECK looks for them, so each stays
+    /// until its pod ends. The plugin may have left the chain by then.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    ifbs: BTreeMap<AttachmentId, String>,
 }
 
 impl Versioned for Stored {
@@ -97,6 +102,12 @@ impl Takeover {
             if !left[direction] || plan.directions[direction].source.is_none() || is_uncovered {
                 continue;
             }
+            if direction == Direction::Egress
+                && let Some(ifb) = bandwidth_plugin::find(end.netlink, end.link)?.ifb
+            {
+                self.stored.ifbs.insert(record.id(), ifb.name);
+                self.save();
+            }
             remove(end, direction)?;
             let applied = apply(Stage::Full);
             info!(pod = %record.pod_name(), %direction, "replaced the stock plugin's shaper");
@@ -108,8 +119,14 @@ impl Takeover {
         Ok(outcome)
     }
 
-    pub fn forget(&mut self, id: AttachmentId) {
+    pub fn release(&mut self, id: AttachmentId, host: &Netlink) -> Result<()> {
         self.set(id, PerDirection::default());
+        if let Some(ifb) = self.stored.ifbs.get(&id) {
+            bandwidth_plugin::remove_ifb(host, ifb)?;
+            self.stored.ifbs.remove(&id);
+            self.save();
+        }
+        Ok(())
     }
 
     fn set(&mut self, id: AttachmentId, left: PerDirection<bool>) {
@@ -118,10 +135,13 @@ impl Takeover {
         } else {
             self.stored.attachments.remove(&id).is_some()
         };
-        if !has_changed {
-            return;
+        if has_changed {
+            self.save();
         }
-        let saved = if self.stored.attachments.is_empty() {
+    }
+
+    fn save(&self) {
+        let saved = if self.stored.attachments.is_empty() && self.stored.ifbs.is_empty() {
             store::remove(&self.path)
         } else {
             store::save(&self.path, &self.stored)

@@ -132,13 +132,11 @@ fn save(
     pod: &PodInfo,
     link: Candidate,
 ) -> Result<AttachmentId> {
-    let record = synthetic_record(
-        ContainerId::adopted(link.netns.cookie),
-        name,
-        pod,
-        link.netns,
-        link.name,
-    )?;
+    // The runtime's DEL and the defaults go by the name that the interface was made with.
+    let interface =
+        link.name.as_str().strip_suffix("-nic").unwrap_or(link.name.as_str()).parse()?;
+    let container_id = ContainerId::adopted(link.netns.cookie);
+    let record = synthetic_record(container_id, name, pod, link.netns, interface)?;
     backend.note_interface(&record, link.index)?;
     run_dir.save_record(&record)?;
     info!(pod = %name, netns = %record.netns.path.display(), "adopting a running pod");

@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
+    sync::Arc,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -14,9 +15,9 @@ use weir_api::{
     names::{AttachmentId, UplinkName},
     paths::RunDir,
     protocol::Refusal,
-    record::{NetnsCookie, Record},
+    record::{Kind, NetnsCookie, Record},
 };
-use weir_bpf::{Datapath, pins::BypassSwitch};
+use weir_bpf::{CounterMaps, Datapath, pins::BypassSwitch};
 use weir_dataplane::{
     bond::{BondId, MemberIndex},
     maps::{Flags, Hook, Owner, Slot},
@@ -26,7 +27,6 @@ use weir_net::{
     netns::Netns,
     nsid::NetnsId,
     peer::HostEnd,
-    route,
 };
 use weir_policy::uplinks::UplinkSpecs;
 use weir_wiring::{
@@ -41,7 +41,9 @@ use crate::{
     attachment::{
         apply::{Applied, Applier, Stage},
         drift::Drift,
+        escapes::{Escapes, Subject},
         search::{Candidate, Search},
+        siblings,
         takeover::Takeover,
     },
     bond::{
@@ -49,7 +51,10 @@ use crate::{
         manager::{BondManager, PortJob},
     },
     dirs::Dirs,
-    status::counters::RepairKind,
+    status::{
+        counters::RepairKind,
+        link_counters::{LinkCounters, PodLinks},
+    },
 };
 
 /// The hooks that DEL need not wait for. Those of a bond's members are not among
@@ -60,23 +65,34 @@ const RETIRED_HOOKS: [Hook; 5] =
 pub struct Node {
     datapath: Datapath,
     bypass: BypassSwitch,
-    host: Host,
+    host: Arc<Host>,
     bonds: BondManager,
     takeover: Takeover,
     run_dir: RunDir,
     link_records: LinkRecords,
-    /// Each attachment's namespace and host end, as netlink's events name them.
-    places: BTreeMap<AttachmentId, (NetnsId, Option<IfIndex>)>,
+    counters: CounterMaps,
+    link_counters: Arc<LinkCounters>,
+    escapes: BTreeMap<AttachmentId, Escapes>,
+    /// Each attachment's namespace and host ends, as netlink's events name them.
+    places: BTreeMap<AttachmentId, (NetnsId, Vec<IfIndex>)>,
 }
 
 impl Node {
-    pub fn new(datapath: Datapath, bonds: BondManager, dirs: &Dirs) -> Result<Self> {
+    pub fn new(
+        datapath: Datapath,
+        bonds: BondManager,
+        link_counters: Arc<LinkCounters>,
+        dirs: &Dirs,
+    ) -> Result<Self> {
         Ok(Self {
             bypass: BypassSwitch::open(&dirs.bpf())?,
-            host: Host::open()?,
+            host: Arc::new(Host::open()?),
             takeover: Takeover::load(&dirs.run()),
             link_records: LinkRecords::of(&dirs.run()),
             run_dir: dirs.run(),
+            counters: CounterMaps::open(&dirs.bpf())?,
+            link_counters,
+            escapes: BTreeMap::new(),
             places: BTreeMap::new(),
             datapath,
             bonds,
@@ -130,12 +146,66 @@ impl Node {
         Ok(())
     }
 
+    fn open_siblings(
+        &self,
+        job: &Job<'_>,
+        endpoint: &mut Endpoint<'_>,
+        links: &mut LinkRecord,
+    ) -> Result<()> {
+        let is_primary_cnis =
+            job.record.is_primary() && matches!(job.record.kind, Kind::Chained | Kind::Adopted);
+        if is_primary_cnis && job.stage != Stage::Resync && siblings::find(endpoint, links)? {
+            self.link_records
+                .save(job.record.id(), links)
+                .unwrap_or_else(|error| debug!("{error}"));
+        }
+        Ok(endpoint.open_siblings(links)?)
+    }
+
+    fn has_unseen_ingress(&self, id: AttachmentId) -> bool {
+        self.escapes.get(&id).is_some_and(Escapes::has_unseen_ingress)
+    }
+
+    /// Has the links count what no hook does, and adds what gets round the limits.
+    fn account(
+        &mut self,
+        id: AttachmentId,
+        subject: Subject<'_>,
+        links: &LinkRecord,
+        applied: &mut Applied,
+    ) -> Result<()> {
+        let indexes = subject.endpoint.pod_ends().iter().map(|(_, end)| end.link.index).collect();
+        let pod_links = PodLinks { nsid: links.nsid, indexes };
+        let tallies =
+            self.link_counters.set(id, pod_links, applied.counted_by_link, links.tallies)?;
+        if tallies.is_some()
+            && let Some(links) = self.link_records.load(id)
+            && let Err(error) = self.link_records.save(id, &LinkRecord { tallies, ..links })
+        {
+            debug!("{error}");
+        }
+        let escapes = self.escapes.entry(id).or_default();
+        if !applied.created.is_empty() {
+            escapes.forget();
+        }
+        escapes.sample(subject, &self.datapath.maps.attachment(subject.slot)?, &self.counters)?;
+        applied.conditions.extend(escapes.conditions(
+            subject,
+            &self.datapath,
+            applied.has_host_out,
+        )?);
+        Ok(())
+    }
+
     /// Takes off the links what is not pinned.
     fn clear_links(&mut self, record: &Record) -> Result<()> {
         let Some(netns) = Netns::find(&record.netns)? else { return Ok(()) };
-        let Some(endpoint) = open(&self.host, netns, record, self.index(record))? else {
+        let Some(mut endpoint) = open(&self.host, netns, record, self.index(record))? else {
             return Ok(());
         };
+        if let Some(links) = self.link_records.load_for(record) {
+            endpoint.open_siblings(&links)?;
+        }
         Applier::new(&mut self.datapath, &endpoint, &self.link_records, record.id(), Stage::Full)?
             .remove_all()
     }
@@ -174,14 +244,18 @@ impl Backend for Node {
     fn apply(&mut self, job: &Job<'_>, netns: Netns) -> Result<Applied> {
         let Job { record, plan, .. } = *job;
         let (id, is_new) = (record.id(), self.owner(record).is_none());
-        let endpoint = open(&self.host, netns, record, self.index(record))?
+        let host = Arc::clone(&self.host);
+        let mut endpoint = open(&host, netns, record, self.index(record))?
             .with_context(|| format!("the pod has no interface {}", record.interface))?;
         self.check_identity(record, &endpoint)?;
-        let links = self.link_record(record, &endpoint)?;
-        let host_end = endpoint.host_end().filter(|end| end.is_on_host).map(|end| end.link.index);
-        self.places.insert(id, (links.nsid, host_end));
+        let mut links = self.link_record(record, &endpoint)?;
+        self.open_siblings(job, &mut endpoint, &mut links)?;
+        let host_ends = endpoint.host_ends().into_iter().filter(|(_, end)| end.is_on_host);
+        self.places.insert(id, (links.nsid, host_ends.map(|(_, end)| end.link.index).collect()));
         if is_new {
             self.takeover.survey(record, &endpoint);
+            self.link_counters.remove(id);
+            self.escapes.remove(&id);
         }
         let may_defer = is_new && bond::wiring(record).is_none() && !self.takeover.is_pending(id);
         let stage =
@@ -194,9 +268,11 @@ impl Backend for Node {
             ifindex,
             reserved: 0,
         })?;
+        let has_unseen_ingress = self.has_unseen_ingress(id);
         let takeover_plan = job.may_take_over.then_some(plan);
         let applied = self.takeover.around(record, &endpoint, takeover_plan, stage, |stage| {
-            Applier::new(&mut self.datapath, &endpoint, &self.link_records, id, stage)?.apply(plan)
+            Applier::new(&mut self.datapath, &endpoint, &self.link_records, id, stage)?
+                .apply(plan, has_unseen_ingress)
         });
 
         // Neither a bond nor its limits depend on the other being in order.
@@ -204,6 +280,14 @@ impl Backend for Node {
         let port = PortJob { record, endpoint: &endpoint, claims: &links.members, slot, is_resync };
         let bonded = self.bonds.apply(&mut self.datapath, port);
         let mut applied = applied?;
+        let subject = Subject { endpoint: &endpoint, nsid: links.nsid, slot };
+        // The limits are in force, and the next pass reads the counters again.
+        if let Err(error) = self.account(id, subject, &links, &mut applied) {
+            warn!(pod = %record.pod_name(), "{error:#}");
+        }
+        // With no hook in the pod, only the audit finds ingress that misses the host end.
+        // The next pass gives it a queue.
+        applied.should_retry |= !has_unseen_ingress && self.has_unseen_ingress(id);
         match bonded {
             Ok(created) => applied.created.extend(created),
             Err(error) => {
@@ -217,8 +301,9 @@ impl Backend for Node {
     /// It carries on past errors, and returns the first.
     fn release(&mut self, id: AttachmentId, record: Option<&Record>) -> Result<()> {
         self.places.remove(&id);
-        self.takeover.forget(id);
-        let unbonded = self.bonds.release(id);
+        self.escapes.remove(&id);
+        self.link_counters.remove(id);
+        let unbonded = self.bonds.release(id).and(self.takeover.release(id, &self.host.netlink));
         let mut cleared = self.datapath.retire(id, &RETIRED_HOOKS);
         if let Some(record) = record
             && self.slot(id).is_some()
@@ -226,6 +311,9 @@ impl Backend for Node {
             // The runtime may be deleting the link at this moment. A second look then
             // finds nothing to clear.
             cleared = cleared.and(self.clear_links(record).or_else(|_| self.clear_links(record)));
+        }
+        if self.slot(id).is_some() {
+            cleared = cleared.and(self.host.remove_ifb(id).map_err(Into::into));
         }
         unbonded.and(cleared).and(self.datapath.free(id))
     }
@@ -256,11 +344,11 @@ impl Backend for Node {
         let Drift { changes, hooks } = drift;
         self.bonds.uplinks.note_drift(changes, hooks);
         let mut ids = Vec::new();
-        for (id, (netns, host_end)) in &self.places {
+        for (id, (netns, host_ends)) in &self.places {
             if changes.has_overflowed
                 || hooks.contains(id)
                 || changes.namespaces.contains(netns)
-                || host_end.is_some_and(|link| changes.host_links.contains(&link))
+                || host_ends.iter().any(|link| changes.host_links.contains(link))
             {
                 ids.push(*id);
             }
@@ -275,11 +363,7 @@ impl Backend for Node {
     ) -> Vec<Result<Candidate, String>> {
         let host = &self.host.netlink;
         claimed.extend(self.host.netns.cookie());
-        let search = Search::run(host, claimed);
-        addresses
-            .iter()
-            .map(|ip| search.find(*ip, route::direct_link(host, *ip)).cloned())
-            .collect()
+        Search::run(host, claimed).find_all(host, addresses)
     }
 
     fn note_interface(&self, record: &Record, index: IfIndex) -> Result<()> {

@@ -228,6 +228,8 @@ fn a_running_pod_is_adopted_unless_it_is_being_deleted() {
             name,
             index: IfIndex(2),
             addresses: Vec::new(),
+            mac: None,
+            is_dummy: false,
             host_end: None,
             leads_out: true,
         };

@@ -51,16 +51,15 @@ fn free(dirs: &Dirs, record: &Record, owners: &[Owner], force: bool) -> Result<(
             it.attachment == record.id().0 && it.created_micros == record.created_micros
         });
         let index = owner.map(|owner| IfIndex(owner.ifindex));
-        match presence::locate(&record.netns, links.as_ref())? {
-            Presence::Here(netns) => {
-                teardown::strip(netns, &record.interface, index, links.as_ref())?
-            }
+        let netns = match presence::locate(&record.netns, links.as_ref())? {
+            Presence::Here(netns) => Some(netns),
             Presence::Unreachable if !force => bail!(
                 "its namespace {:?} cannot be seen from here; mount its folder, or give --force",
                 record.netns.path
             ),
-            Presence::Unreachable | Presence::Gone => {}
-        }
+            Presence::Unreachable | Presence::Gone => None,
+        };
+        teardown::strip(record.id(), netns, &record.interface, index, links.as_ref())?;
         if matches!(record.kind, Kind::Bonded(_))
             && let Some(error) = teardown::unwire(&dirs.run(), record).pop()
         {

@@ -89,11 +89,13 @@ impl StatusReader {
         let mut status = snapshot.status.clone();
         let Some(slot) = snapshot.slot else { return Ok(Some(status)) };
         let Some(counters) = self.maps.counters(slot)? else { return Ok(None) };
+        let by_link = self.store.link_counters.read(status.id);
         for (direction, side) in
             [(Direction::Ingress, &mut status.ingress), (Direction::Egress, &mut status.egress)]
         {
             let delay = self.maps.queue_delay(slot, direction)?;
-            side.traffic = traffic(&counters[direction as usize], delay);
+            let (by_hook, counters) = counters[direction as usize];
+            side.traffic = traffic(by_hook + by_link[direction], &counters, delay);
             if bypass && side.enforced {
                 side.enforced = false;
                 side.not_enforced = Some(BYPASSED.to_owned());
@@ -103,7 +105,7 @@ impl StatusReader {
     }
 }
 
-fn traffic((volume, counters): &(Volume, Counters), delay: Duration) -> Traffic {
+fn traffic(volume: Volume, counters: &Counters, delay: Duration) -> Traffic {
     let dropped = |reason: DropReason| counters.drops[reason as usize];
     Traffic {
         bytes: volume.bytes,

@@ -15,7 +15,10 @@ use weir_api::{
     status::KubernetesStatus,
 };
 
-use super::{attachments::AttachmentSnapshot, counters::AgentCounters, events::PodEvent};
+use super::{
+    attachments::AttachmentSnapshot, counters::AgentCounters, events::PodEvent,
+    link_counters::LinkCounters,
+};
 use crate::sync::lock;
 
 /// A controller that has been silent for this long is stuck.
@@ -43,6 +46,7 @@ pub enum Readiness {
 
 pub struct StatusStore {
     pub counters: AgentCounters,
+    pub link_counters: Arc<LinkCounters>,
     attachments: Mutex<BTreeMap<AttachmentId, Arc<AttachmentSnapshot>>>,
     settings: Mutex<Arc<Settings>>,
     kubernetes: Mutex<Option<KubernetesStatus>>,
@@ -55,6 +59,7 @@ impl StatusStore {
     pub fn new() -> Result<Self> {
         Ok(Self {
             counters: AgentCounters::new()?,
+            link_counters: Arc::new(LinkCounters::open()?),
             attachments: Mutex::default(),
             settings: Mutex::default(),
             kubernetes: Mutex::default(),

@@ -1,15 +1,19 @@
 //! An interface that an earlier plugin made.
 
 use weir_api::{
+    json::Value,
     rate::PerDirection,
     record::{Kind, Phase, Record, RecordLimits},
 };
+use weir_net::link::IfIndex;
 
 use super::{Add, extra};
 use crate::{
     agent::Need,
     detach::{Unreleased, detach_children},
+    env::Key,
     error::{Code, Result, warn},
+    result::MAX_ADDRESSES,
 };
 
 pub(super) fn chained(add: &Add<'_>) -> Result<()> {
@@ -49,6 +53,27 @@ pub(super) fn chained(add: &Add<'_>) -> Result<()> {
             add.agent.apply(record.id(), Need::None).unwrap_or_else(warn);
         }
     })
+}
+
+/// The other veths that the earlier plugins say they have made in the pod, as EKS makes
+/// one for an IPv6 pod's IPv4 traffic. A result that cannot be read lists none.
+pub(super) fn siblings(add: &Add<'_>) -> Result<Vec<IfIndex>> {
+    let result = add.call.document.root.object("prevResult");
+    let listed = result.and_then(|it| it.list("interfaces", MAX_ADDRESSES, Value::object));
+    let mut found = Vec::new();
+    for interface in listed.unwrap_or_default() {
+        let text = |key| interface.get(key).map(|it| it.scalar().to_string()).unwrap_or_default();
+        let Ok(name) = text("name").parse() else { continue };
+        let key = Key { interface: name, ..add.key.clone() };
+        let is_another_attachment = add.call.config.run_dir.record(key.id()).exists();
+        if text("sandbox").is_empty() || key.interface == add.key.interface || is_another_attachment
+        {
+            continue;
+        }
+        let link = add.sandbox.link(&key)?.filter(|it| it.is_pair() && it.controller.is_none());
+        found.extend(link.map(|link| link.index));
+    }
+    Ok(found)
 }
 
 /// Where both entries of a chain set something, the later one wins.

@@ -180,11 +180,16 @@ impl Add<'_> {
     /// agent finds both.
     fn save(&self, record: &Record, claims: &[Claim]) -> Result<()> {
         let run_dir = &self.call.config.run_dir;
-        let links = LinkRecord {
+        let mut links = LinkRecord {
             interface: self.sandbox.link(&self.key)?.map(|link| link.index),
             members: claims.to_vec(),
             ..LinkRecord::new(record, &self.sandbox.netns)?
         };
+        if record.kind == Kind::Chained {
+            for sibling in chained::siblings(self)? {
+                links.add_sibling(sibling);
+            }
+        }
         LinkRecords::of(run_dir).save(record.id(), &links)?;
         Ok(run_dir.save_record(record)?)
     }

@@ -72,6 +72,12 @@ pub enum Reason {
     /// Every link of a bond is down.
     BondDown,
     UplinkFailed,
+    /// Egress is held by dropping, for lack of a place for its queue.
+    NoEgressQueue,
+    /// Another program's qdisc is where the pacer would go, so the queue is elsewhere.
+    QueueMoved,
+    /// Traffic takes a path on which Weir cannot hold it.
+    TrafficEscapes,
     /// A reason of a later release.
     #[serde(other)]
     Unknown,
@@ -95,8 +101,12 @@ impl Reason {
             | Self::ForeignQdisc
             | Self::ForeignFilter
             | Self::HostNetwork
-            | Self::NotAdopted => Some(Effect::NotEnforced),
-            Self::NoIngressQueue | Self::ExemptionFailed => Some(Effect::Degraded),
+            | Self::NotAdopted
+            | Self::TrafficEscapes => Some(Effect::NotEnforced),
+            Self::NoIngressQueue
+            | Self::NoEgressQueue
+            | Self::QueueMoved
+            | Self::ExemptionFailed => Some(Effect::Degraded),
             Self::InvalidLimit => Some(Effect::Invalid),
             _ => None,
         }

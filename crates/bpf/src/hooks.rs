@@ -1,4 +1,4 @@
-//! Keeping an attachment's stubs on their hooks, by tcx or by clsact.
+//! Keeping an attachment's stubs on their hooks, by tcx or as filters.
 
 use std::{
     cell::Cell,
@@ -8,17 +8,17 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use aya::maps::MapData;
-use nix::errno::Errno;
 use weir_api::{names::AttachmentId, paths::BpfDir, status::AttachMethod, store};
 use weir_dataplane::maps::{HOOKS, Hook, Slot};
 use weir_net::{
     link::{IfIndex, LinkHandle},
-    tc::filter::{self, Action, Filter, TcAttachType},
+    tc::filter::{self, TcAttachType},
 };
 
 use crate::{
+    filters,
     pins::{unless_gone, unpin},
     probe::{Features, timed},
     stub,
@@ -26,10 +26,8 @@ use crate::{
     tcx_watch::{Check, HookKey, TcxWatch},
 };
 
-/// Filters without a priority of their own count down from this one.
-const LAST_PRIORITY: u16 = 0xfff0;
-/// Away from the 1 that other CNIs use, and expect to find their own under.
-const FIRST_HANDLE: u32 = 0x5745;
+/// The hooks that share the ingress of the pod's interface, and take no packet away.
+const BESIDE_POD_IN: [Hook; 2] = [Hook::PodQueue, Hook::BondIn];
 
 /// A normal RCU grace period takes several ticks of the kernel's timer.
 const SHORTEST_GRACE_PERIOD: Duration = Duration::from_millis(2);
@@ -51,30 +49,17 @@ pub struct HookPoint<'a> {
 pub enum Attached {
     Already,
     Newly,
-    /// Another kind of filter has the first priority, so the stub is not there.
+    /// Another program's filter or qdisc is in the way, so the stub is not there.
     Blocked,
 }
 
 impl HookPoint<'_> {
-    fn index(&self) -> IfIndex {
+    pub(crate) fn index(&self) -> IfIndex {
         self.link.link.index
     }
 
     fn key(&self) -> HookKey {
         (self.attachment, self.hook, self.instance)
-    }
-
-    fn filter_name(&self, action: Action) -> String {
-        match action {
-            Action::Direct => format!("{}:{}", self.hook.program(), self.slot.0),
-            Action::Redirect(target) => format!("{}:{}:{target}", self.hook.program(), self.slot.0),
-        }
-    }
-
-    /// Also true for a filter that an earlier attachment of the link left.
-    fn is_same_hook(&self, filter: &Filter) -> bool {
-        let program = filter.name.as_deref().and_then(|name| name.split_once(':'));
-        program.is_some_and(|(program, _)| program == self.hook.program())
     }
 }
 
@@ -83,6 +68,7 @@ pub struct Hooks {
     pub watch: TcxWatch,
     dir: BpfDir,
     method: AttachMethod,
+    filters_on_pacers: bool,
     programs: MapData,
     /// The least time that attaching has taken.
     quickest_attach: Cell<Duration>,
@@ -94,6 +80,7 @@ impl Hooks {
             watch: TcxWatch::default(),
             dir: dir.clone(),
             method: features.attach,
+            filters_on_pacers: features.filters_on_pacers,
             programs: MapData::from_pin(dir.map(HOOKS))?,
             quickest_attach: features.attach_time.into(),
         })
@@ -108,14 +95,9 @@ impl Hooks {
     /// Attaches the stub, or moves it if another program has taken its place.
     /// The new one is attached before the old one goes, so no packet misses it.
     pub fn attach(&self, point: &HookPoint<'_>) -> Result<Attached> {
-        self.attach_with(point, Action::Direct)
-    }
-
-    /// The same, with the action that a filter needs where there is no tcx.
-    pub fn attach_with(&self, point: &HookPoint<'_>, action: Action) -> Result<Attached> {
         let attached = match self.method {
             AttachMethod::Tcx => self.attach_link(point),
-            AttachMethod::Clsact => self.attach_filter(point, action),
+            AttachMethod::Clsact => filters::attach(point, || self.stub(point)),
         };
         attached.with_context(|| format!("cannot attach {}", point.hook.program()))
     }
@@ -123,11 +105,7 @@ impl Hooks {
     /// Whether the stub runs once, and in its place.
     pub fn is_attached(&self, point: &HookPoint<'_>) -> Result<bool> {
         if self.method == AttachMethod::Clsact {
-            let filters = filter::list(point.link.netlink, point.index(), point.side)?;
-            let name = Some(point.filter_name(Action::Direct));
-            let index = filters.iter().position(|filter| filter.name == name);
-            return Ok(index.is_some_and(|index| point.position.is_at(index, filters.len()))
-                && filters.iter().filter(|filter| point.is_same_hook(filter)).count() == 1);
+            return filters::is_attached(point);
         }
         let Some(link) = sys::open_pin(&self.pin_path(point.key()))? else { return Ok(false) };
         let info = sys::link_info(link.as_fd())?;
@@ -162,11 +140,33 @@ impl Hooks {
             self.watch.remove(point.key());
             return Ok(unpin(&self.pin_path(point.key()))?);
         }
+        filters::detach(point)
+    }
+
+    /// Whether the hook is a filter of the link's pacer, or would be made one. That
+    /// leaves the place of `clsact` to others.
+    pub fn belongs_on_pacer(&self, point: &HookPoint<'_>) -> Result<bool> {
+        Ok(self.filters_on_pacers && filters::belongs_on_pacer(point)?)
+    }
+
+    /// Whether anything else runs at the same place, and so may take a packet away.
+    pub fn has_neighbours(&self, point: &HookPoint<'_>) -> Result<bool> {
+        let own = || BESIDE_POD_IN.into_iter().chain([point.hook]);
         let filters = filter::list(point.link.netlink, point.index(), point.side)?;
-        for filter in filters.iter().filter(|filter| point.is_same_hook(filter)) {
-            filter::delete(point.link.netlink, point.index(), point.side, filter)?;
+        if filters.iter().any(|filter| !own().any(|hook| filters::runs(filter, hook))) {
+            return Ok(true);
         }
-        Ok(())
+        if self.method == AttachMethod::Clsact {
+            return Ok(false);
+        }
+        let mut running = point.link.netns.run(|| sys::query_tcx(point.index(), point.side))??;
+        for hook in own() {
+            if let Some(link) = sys::open_pin(&self.pin_path(HookPoint { hook, ..*point }.key()))? {
+                let program = sys::link_info(link.as_fd())?.program;
+                running.retain(|id| *id != program);
+            }
+        }
+        Ok(!running.is_empty())
     }
 
     fn stub(&self, point: &HookPoint<'_>) -> io::Result<OwnedFd> {
@@ -194,43 +194,10 @@ impl Hooks {
         self.start_watching(point, sys::link_info(link.as_fd())?);
         Ok(Attached::Newly)
     }
+}
 
-    fn attach_filter(&self, point: &HookPoint<'_>, action: Action) -> Result<Attached> {
-        let (netlink, link, side) = (point.link.netlink, point.index(), point.side);
-        ensure!(
-            filter::ensure_clsact(netlink, link, side)?,
-            "another program's ingress qdisc leaves no room for clsact"
-        );
-        let filters = filter::list(netlink, link, side)?;
-        let name = Some(point.filter_name(action));
-        let placed = (filters.iter().enumerate())
-            .find(|(index, filter)| {
-                filter.name == name && point.position.is_at(*index, filters.len())
-            })
-            .map(|(_, filter)| filter)
-            // Nothing can go behind a filter with a still later priority.
-            .or_else(|| {
-                filters
-                    .iter()
-                    .find(|filter| filter.name == name && point.position == Position::Last)
-            });
-
-        if placed.is_none() {
-            let priority = if point.position == Position::First { 1 } else { LAST_PRIORITY };
-            let handle = (FIRST_HANDLE..u32::MAX)
-                .find(|handle| filters.iter().all(|filter| filter.handle != *handle));
-            let filter =
-                Filter { priority, handle: handle.context("no filter handle is free")?, name };
-            match filter::add(netlink, link, side, &filter, self.stub(point)?.as_fd(), action) {
-                Err(error) if error.is(Errno::EINVAL) => return Ok(Attached::Blocked),
-                other => other?,
-            }
-        }
-        for old in
-            filters.iter().filter(|filter| point.is_same_hook(filter) && Some(*filter) != placed)
-        {
-            filter::delete(netlink, link, side, old)?;
-        }
-        Ok(if placed.is_some() { Attached::Already } else { Attached::Newly })
-    }
+/// Whether a netkit on the host has a program for what its pod sends. That can redirect a
+/// packet before the host end's hooks see it.
+pub fn has_netkit_program(host_end: IfIndex) -> bool {
+    !sys::query_netkit_peer(host_end).is_ok_and(|programs| programs.is_empty())
 }

@@ -5,6 +5,7 @@ mod bond_maps;
 mod btf;
 mod counters;
 mod datapath;
+mod filters;
 mod hooks;
 mod loader;
 mod map;
@@ -21,7 +22,7 @@ mod xdp;
 pub use self::{
     counters::{CounterMaps, monotonic_nanos},
     datapath::{Datapath, RingBuffers},
-    hooks::{Attached, HookPoint},
+    hooks::{Attached, HookPoint, has_netkit_program},
     loader::prepare_bpf_dir,
     mmap::MmapArrays,
     probe::Features,

@@ -12,12 +12,13 @@ use weir_api::{
     rate::Rate,
     status::{AttachMethod, Pacer},
 };
+use weir_dataplane::maps::class;
 use weir_net::{
     link::IfIndex,
     netlink::Netlink,
     netns::Netns,
     tc::{
-        filter::{self, Action, Filter, TcAttachType},
+        filter::{self, Filter, TcAttachType},
         pacer::{self, PacerSpec},
     },
 };
@@ -30,6 +31,8 @@ const LOOPBACK: IfIndex = IfIndex(1);
 pub struct Features {
     pub pacer: Pacer,
     pub attach: AttachMethod,
+    /// Whether a hook in front of a pacer is attached as a filter of that pacer.
+    pub(crate) filters_on_pacers: bool,
     /// How long it took to attach by tcx. Zero without tcx.
     pub(crate) attach_time: Duration,
 }
@@ -51,7 +54,10 @@ impl Features {
             Netns::current()?.cookie().context("Weir needs Linux 5.18 or later")?;
             let netlink = Netlink::open()?;
             let (attach, attach_time) = attach_method(&netlink)?;
-            Ok(Self { attach, attach_time, pacer: best_pacer(&netlink)? })
+            let pacer = best_pacer(&netlink)?;
+            let filters_on_pacers = attach == AttachMethod::Clsact
+                && (pacer == Pacer::Htb || install(&netlink, PacerSpec::FqUnderPrio).is_ok());
+            Ok(Self { attach, attach_time, pacer, filters_on_pacers })
         };
         thread::spawn(probe).join().map_err(|_| anyhow!("the kernel probe panicked"))?
     }
@@ -71,28 +77,24 @@ fn attach_method(netlink: &Netlink) -> Result<(AttachMethod, Duration)> {
     if link.is_ok() {
         return Ok((AttachMethod::Tcx, time));
     }
-    let filter = Filter { priority: 1, handle: 1, name: None };
+    let filter = Filter { priority: 1, handle: 1, ..Filter::default() };
     (filter::ensure_clsact(netlink, LOOPBACK, TcAttachType::Egress))
         .and_then(|_| {
-            filter::add(
-                netlink,
-                LOOPBACK,
-                TcAttachType::Egress,
-                &filter,
-                program.as_fd(),
-                Action::Direct,
-            )
+            filter::add(netlink, LOOPBACK, TcAttachType::Egress.into(), &filter, program.as_fd())
         })
         .context("the kernel has neither tcx nor the modules sch_ingress and cls_bpf")?;
     Ok((AttachMethod::Clsact, Duration::ZERO))
 }
 
+fn install(netlink: &Netlink, spec: PacerSpec) -> weir_net::Result<()> {
+    pacer::set(netlink, LOOPBACK, &pacer::root(netlink, LOOPBACK)?, class::QDISC, spec)
+}
+
 fn best_pacer(netlink: &Netlink) -> Result<Pacer> {
-    let install = |spec| pacer::set(netlink, LOOPBACK, &pacer::root(netlink, LOOPBACK)?, spec);
-    if install(PacerSpec::Fq).is_ok() {
+    if install(netlink, PacerSpec::Fq).is_ok() {
         return Ok(Pacer::Fq);
     }
-    install(PacerSpec::Htb { rate: Rate::MIN, burst: Duration::ZERO })
+    install(netlink, PacerSpec::Htb { rate: Rate::MIN, burst: Duration::ZERO })
         .context("the kernel has neither of the modules sch_fq and sch_htb")?;
     Ok(Pacer::Htb)
 }

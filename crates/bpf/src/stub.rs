@@ -18,6 +18,7 @@ use super::sys;
 
 pub const MOVE_IMMEDIATE: u8 = 0xb7;
 pub const LOAD_IMMEDIATE_64: u8 = 0x18;
+const LOAD_WORD: u8 = 0x61;
 const STORE_WORD: u8 = 0x63;
 pub const CALL: u8 = 0x85;
 pub const EXIT: u8 = 0x95;
@@ -28,8 +29,12 @@ const NEXT: i32 = -1;
 /// The start of `struct __sk_buff`.
 #[repr(C)]
 struct Context {
-    _earlier: [u32; 12],
+    _before_priority: [u32; 8],
+    priority: u32,
+    _before_cb: [u32; 3],
     cb: [u32; 5],
+    _hash: u32,
+    tc_classid: u32,
 }
 
 pub fn instruction(code: u8, destination: u8, source: u8, off: i16, imm: i32) -> bpf_insn {
@@ -52,6 +57,20 @@ pub fn load(hooks: BorrowedFd<'_>, hook: Hook, slot: Slot) -> io::Result<OwnedFd
         instruction(EXIT, 0, 0, 0, 0),
     ];
     sys::load_program(BPF_PROG_TYPE_SCHED_CLS, hook.program(), &code)
+}
+
+pub const CLASS_PICKER: &str = "weir_class";
+
+/// Loads a filter that picks the class whose minor number the packet's priority has.
+pub fn load_class_picker() -> io::Result<OwnedFd> {
+    let code = [
+        instruction(LOAD_WORD, 2, 1, offset_of!(Context, priority) as i16, 0),
+        // The kernel keeps the low 16 bits.
+        instruction(STORE_WORD, 1, 2, offset_of!(Context, tc_classid) as i16, 0),
+        instruction(MOVE_IMMEDIATE, 0, 0, 0, 0),
+        instruction(EXIT, 0, 0, 0, 0),
+    ];
+    sys::load_program(BPF_PROG_TYPE_SCHED_CLS, CLASS_PICKER, &code)
 }
 
 /// Loads a program that does nothing, to probe with.

@@ -143,10 +143,19 @@ fn create_link(
 
 /// The IDs of a link's tcx programs, in the order in which they run.
 pub fn query_tcx(link: IfIndex, side: TcAttachType) -> io::Result<Vec<u32>> {
+    query(link, attach_type(side))
+}
+
+/// The programs that a netkit runs on what its peer sends.
+pub fn query_netkit_peer(link: IfIndex) -> io::Result<Vec<u32>> {
+    query(link, bpf_attach_type::BPF_NETKIT_PEER)
+}
+
+fn query(link: IfIndex, attach_type: bpf_attach_type) -> io::Result<Vec<u32>> {
     let mut ids = [0u32; MAX_TCX_PROGRAMS];
     let mut attr = empty_attr();
     attr.query.__bindgen_anon_1.target_ifindex = link.0;
-    attr.query.attach_type = attach_type(side) as u32;
+    attr.query.attach_type = attach_type as u32;
     attr.query.prog_ids = address(ids.as_mut_ptr());
     attr.query.__bindgen_anon_2.count = MAX_TCX_PROGRAMS as u32;
     // SAFETY: the kernel writes at most `count` IDs, and then sets `count`.

@@ -3,6 +3,8 @@
 //! They outlive the agent and are reopened by other releases, older and newer. So
 //! their layouts are frozen, and new state goes in newly named maps.
 
+use core::ops::Add;
+
 use bytemuck::{Pod, Zeroable};
 
 use crate::{Direction, shaper::ShaperConfig};
@@ -38,7 +40,7 @@ pub const UNSHAPED: &str = "UNSHAPED";
 /// Ring buffer of [`Slot`]s whose ingress needs a queue in the pod.
 pub const WAKEUPS: &str = "WAKEUPS";
 /// Per-CPU array of one `u32`, in which [`Hook::PodIn`] tells [`Hook::PodQueue`]
-/// that the packet in hand is for the ifb: the slot plus one, or else 0.
+/// that the packet in hand is for [`Attachment::ifb`]: the slot plus one, or else 0.
 pub const FOR_IFB: &str = "FOR_IFB";
 
 /// Not a map, but a `u32` constant that is set at load. If it is not 0,
@@ -67,15 +69,16 @@ impl Slot {
 pub enum Hook {
     /// Egress of the pod's interface: shapes egress.
     PodOut = 0,
-    /// Ingress of the host end: counts egress, and is its backstop.
+    /// Ingress of the host end: counts egress, and is its backstop. It shapes egress
+    /// that the pod's interface has no room for.
     HostIn = 1,
     /// Egress of the host end: shapes ingress.
     HostOut = 2,
     /// Ingress of the pod's interface: counts ingress, and shapes what missed
     /// the host end.
     PodIn = 3,
-    /// The same place, but last: sends what `PodIn` shaped to the pod's ifb.
-    /// What returns from an ifb skips every program.
+    /// The same place, but last: sends what `PodIn` shaped to [`Attachment::ifb`]. Only
+    /// release 0.1.0 attaches it, and it runs until an upgrade has reached the pod.
     PodQueue = 4,
     /// Ingress of a bond's port, behind `HostIn`: sends on the active member.
     PortIn = 5,
@@ -85,6 +88,8 @@ pub enum Hook {
     UplinkIn = 7,
     /// Ingress of a bond whose address follows its active member's.
     BondIn = 8,
+    /// Egress of the pod's ifb: does `PodIn`'s work, where that would need a `clsact`.
+    IfbOut = 9,
 }
 
 impl Hook {
@@ -100,6 +105,7 @@ impl Hook {
         Self::MemberIn,
         Self::UplinkIn,
         Self::BondIn,
+        Self::IfbOut,
     ];
 
     /// The program's name in the object.
@@ -114,6 +120,7 @@ impl Hook {
             Self::MemberIn => "weir_member_in",
             Self::UplinkIn => "weir_uplink_in",
             Self::BondIn => "weir_bond_in",
+            Self::IfbOut => "weir_ifb_out",
         }
     }
 }
@@ -136,7 +143,7 @@ pub struct Owner {
 pub struct Attachment {
     /// By [`Direction`].
     pub shapers: [ShaperConfig; 2],
-    /// The ifb that queues ingress in the pod, or 0.
+    /// The ifb in which release 0.1.0 queues ingress in the pod, or 0.
     pub ifb: u32,
     pub flags: Flags,
 }
@@ -150,10 +157,36 @@ bitflags::bitflags! {
         /// [`Hook::HostIn`] runs, so it counts egress and reports what the queue
         /// has released.
         const HOST_IN = 1;
-        /// The link has a host end, so [`Hook::HostOut`]'s tag can be believed.
+        /// [`Hook::HostOut`] shapes ingress, and its tag can be believed. Without this
+        /// flag, that hook is only a backstop.
         const HOST_OUT = 2;
         /// [`UNSHAPED`] has entries for this attachment.
         const UNSHAPED = 4;
+        /// Ingress that the host end has not charged is queued in the pod, and not policed.
+        const POD_QUEUE = 8;
+        /// That queue is on the tap to which the pod's interface is mirrored, and not on an ifb.
+        const QUEUE_ON_TAP = 0x10;
+        /// [`Hook::IfbOut`] runs in place of [`Hook::PodIn`].
+        const IFB_OUT = 0x20;
+        /// No hook in the pod sees ingress, so [`Hook::HostOut`] counts it.
+        const NO_POD_IN = 0x40;
+        /// The link's own counters count ingress, since most of it passes no hook.
+        const LINK_COUNTS_INGRESS = 0x80;
+        /// [`Hook::HostIn`] shapes egress in place of [`Hook::PodOut`].
+        const EGRESS_AT_HOST = 0x100;
+        /// [`Hook::PodOut`] is a filter of the pacer itself.
+        const POD_OUT_ON_PACER = 0x200;
+    }
+}
+
+impl Flags {
+    /// Those that say where one direction is shaped and counted.
+    pub const fn of(direction: Direction) -> Self {
+        let egress = Self::HOST_IN.union(Self::EGRESS_AT_HOST).union(Self::POD_OUT_ON_PACER);
+        match direction {
+            Direction::Egress => egress,
+            Direction::Ingress => Self::all().difference(egress).difference(Self::UNSHAPED),
+        }
     }
 }
 
@@ -174,6 +207,27 @@ pub enum DropReason {
 pub struct Volume {
     pub bytes: u64,
     pub packets: u64,
+}
+
+impl Add for Volume {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            bytes: self.bytes.saturating_add(other.bytes),
+            packets: self.packets.saturating_add(other.packets),
+        }
+    }
+}
+
+impl Volume {
+    /// What a counter has gained since it stood at `earlier`. Zero if it was reset.
+    pub const fn since(self, earlier: Self) -> Self {
+        Self {
+            bytes: self.bytes.saturating_sub(earlier.bytes),
+            packets: self.packets.saturating_sub(earlier.packets),
+        }
+    }
 }
 
 /// What a limit has done to one direction's packets on one CPU.
@@ -202,11 +256,18 @@ impl Subnet {
     pub const FIXED_BITS: u32 = 64;
 }
 
-/// The handle of Weir's root qdiscs, and the `htb` pacer's classes. A packet
-/// picks its class by its priority; the bare handle skips the queue.
+/// The handles of Weir's root qdiscs, and the minor numbers of the `htb` pacer's classes.
+/// A packet picks its class by its priority.
 pub mod class {
+    /// On the pod's interface and on its host end.
     pub const QDISC: u32 = 0x5745_0000;
-    pub const LIMIT: u32 = QDISC | 1;
-    pub const SPARSE: u32 = QDISC | 2;
-    pub const BULK: u32 = QDISC | 3;
+    /// On an ifb or a tap. A packet keeps its priority behind these, and one that named
+    /// [`QDISC`] would skip the filter of the next pod's pacer.
+    pub const SIDE_QDISC: u32 = 0x5747_0000;
+
+    /// Skips the queue.
+    pub const DIRECT: u32 = 0;
+    pub const LIMIT: u32 = 1;
+    pub const SPARSE: u32 = 2;
+    pub const BULK: u32 = 3;
 }

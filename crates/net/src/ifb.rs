@@ -1,4 +1,4 @@
-//! The ifb that holds a pacer inside a pod.
+//! The ifbs that hold a pacer for a link that cannot take one itself.
 
 use std::io;
 
@@ -8,27 +8,39 @@ use rtnetlink::{
     packet_route::link::{AfSpecInet6, AfSpecUnspec, In6AddrGenMode, InfoKind, LinkAttribute},
 };
 
+use weir_api::names::AttachmentId;
+
 use crate::{
     NetError, Result,
     link::{self, IfIndex, Link},
     netlink::Netlink,
+    netns::Netns,
+    nftables,
 };
 
-/// The ifb that queues ingress for the link `served`, if there is one.
-pub fn get(netlink: &Netlink, served: IfIndex) -> Result<Option<Link>> {
-    Ok(link::by_name(netlink, &ifb_name(served))?.filter(|link| link.is_kind("ifb")))
+/// An attachment's ifb has this name in the pod, and on the host.
+pub fn name(id: AttachmentId) -> String {
+    format!("weirq{:.10}", id.to_string())
 }
 
-/// Makes that ifb, and leaves it down.
-pub fn add(netlink: &Netlink, served: &Link) -> Result<Link> {
-    let name = ifb_name(served.index);
+/// The name under which release 0.1.0 made an ifb in the pod, for the link `served`.
+pub fn former_name(served: IfIndex) -> String {
+    format!("weirq{served}")
+}
+
+pub fn get(netlink: &Netlink, name: &str) -> Result<Option<Link>> {
+    Ok(link::by_name(netlink, name)?.filter(|link| link.is_kind("ifb")))
+}
+
+/// Makes an ifb, and leaves it down.
+pub fn add(netlink: &Netlink, name: &str, served: &Link) -> Result<Link> {
     let ifb = LinkMessageBuilder::<LinkUnspec>::new_with_info_kind(InfoKind::Ifb)
-        .name(name.as_str())
+        .name(name)
         .mtu(served.mtu)
         .txqueuelen(1000);
     link::add(netlink, format_args!("create the ifb {name}"), ifb.build())?;
     let gone = || NetError::new(format_args!("find {name}"), io::Error::from(Errno::ENODEV));
-    get(netlink, served.index)?.ok_or_else(gone)
+    get(netlink, name)?.ok_or_else(gone)
 }
 
 /// Sets the ifb up, with no IPv6 address of its own.
@@ -49,10 +61,9 @@ pub fn set_up(netlink: &Netlink, ifb: &Link) -> Result<()> {
     }
 }
 
-pub fn remove(netlink: &Netlink, served: IfIndex) -> Result<()> {
-    get(netlink, served)?.map_or(Ok(()), |ifb| link::delete(netlink, &ifb))
-}
-
-fn ifb_name(served: IfIndex) -> String {
-    format!("weirq{served}")
+/// Removes the rule that forwards to the ifb, and then the ifb, if that is there.
+pub fn remove(netns: &Netns, netlink: &Netlink, name: &str) -> Result<()> {
+    let Some(ifb) = get(netlink, name)? else { return Ok(()) };
+    nftables::remove_forwarding(netns, name)?;
+    link::delete(netlink, &ifb)
 }

@@ -25,7 +25,7 @@ use crate::{
 /// The kernel's default `gso_max_segs`.
 pub const GSO_MAX_SEGS: u32 = 65_535;
 /// The length of `struct ifinfomsg`.
-const HEADER_LEN: usize = 16;
+pub(crate) const HEADER_LEN: usize = 16;
 
 /// A VLAN tag as it stands in a frame.
 pub type VlanTag = [u8; 4];
@@ -144,6 +144,21 @@ impl Link {
         self.kind.as_deref() == Some(kind)
     }
 
+    /// Whether it is one end of a pair: a veth or a netkit.
+    pub fn is_pair(&self) -> bool {
+        self.is_kind("veth") || self.is_kind("netkit")
+    }
+
+    /// An ipvlan in this mode gets what comes from its parent only at netfilter's `input`
+    /// hook, so none of its own hooks sees that.
+    pub fn is_ipvlan_l3s(&self) -> bool {
+        const IFLA_IPVLAN_MODE: u16 = 1;
+        const IPVLAN_MODE_L3S: u16 = 2;
+        (self.is_kind("ipvlan") || self.is_kind("ipvtap"))
+            && netlink::attribute(&self.data, IFLA_IPVLAN_MODE)
+                == Some(&IPVLAN_MODE_L3S.to_ne_bytes())
+    }
+
     pub fn is(&self, flag: LinkFlags) -> bool {
         self.flags.contains(flag)
     }
@@ -155,7 +170,7 @@ impl Link {
 
     /// The link in the same namespace that this one sits on.
     pub fn parent(&self) -> Option<IfIndex> {
-        if self.peer_netns.is_some() || self.is_kind("veth") { None } else { self.peer }
+        if self.peer_netns.is_some() || self.is_pair() { None } else { self.peer }
     }
 
     pub fn vlan_tag(&self) -> Option<VlanTag> {

@@ -1,4 +1,4 @@
-//! A blocking rtnetlink socket, bound to the namespace that it was opened in.
+//! A blocking netlink socket, bound to the namespace that it was opened in.
 
 use std::{
     fmt, io,
@@ -12,8 +12,9 @@ use nix::sys::{
 
 use rtnetlink::{
     packet_core::{
-        NLM_F_ACK, NLM_F_CAPPED, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE,
-        NLMSG_ERROR, NetlinkBuffer, NetlinkHeader, NetlinkMessage, NetlinkPayload, NlasIterator,
+        DefaultNla, Emitable, NLM_F_ACK, NLM_F_CAPPED, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST,
+        NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NetlinkHeader, NetlinkMessage, NetlinkPayload,
+        NlasIterator,
     },
     packet_route::RouteNetlinkMessage,
     sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE},
@@ -94,6 +95,19 @@ pub fn text(value: &[u8]) -> String {
     String::from_utf8_lossy(&value[..end]).into_owned()
 }
 
+/// Encodes nested attributes.
+pub(crate) fn nested(attributes: &[(u16, &[u8])]) -> Vec<u8> {
+    let attributes: Vec<_> =
+        attributes.iter().map(|(kind, value)| DefaultNla::new(*kind, value.to_vec())).collect();
+    emit(&attributes.as_slice())
+}
+
+pub(crate) fn emit(attributes: &impl Emitable) -> Vec<u8> {
+    let mut bytes = vec![0; attributes.buffer_len()];
+    attributes.emit(&mut bytes);
+    bytes
+}
+
 /// The bodies of one exchange, and whether a change interrupted it.
 struct Answer {
     bodies: Vec<Body>,
@@ -101,10 +115,14 @@ struct Answer {
 }
 
 impl Netlink {
-    /// Opens a socket in the calling thread's namespace.
+    /// Opens an rtnetlink socket in the calling thread's namespace.
     pub fn open() -> Result<Self> {
+        Self::open_protocol(NETLINK_ROUTE)
+    }
+
+    pub(crate) fn open_protocol(protocol: isize) -> Result<Self> {
         let open = || -> io::Result<Socket> {
-            let socket = Socket::new(NETLINK_ROUTE)?;
+            let socket = Socket::new(protocol)?;
             socket.set_ext_ack(true)?;
             socket.set_cap_ack(true)?;
             socket.set_netlink_get_strict_chk(true)?;
@@ -124,7 +142,17 @@ impl Netlink {
         message: RouteNetlinkMessage,
         flags: u16,
     ) -> Result<Vec<Body>> {
-        Ok(self.exchange(&action, message, flags | NLM_F_ACK)?.bodies)
+        self.request_bytes(action, |sequence| encode(message, flags | NLM_F_ACK, sequence))
+    }
+
+    /// Sends what `encode` makes of a sequence number, and reads up to the first
+    /// acknowledgement or error.
+    pub(crate) fn request_bytes(
+        &self,
+        action: impl fmt::Display,
+        encode: impl FnOnce(u32) -> Vec<u8>,
+    ) -> Result<Vec<Body>> {
+        Ok(self.exchange(&action, encode)?.bodies)
     }
 
     /// Lists a table as it stood at one moment.
@@ -134,7 +162,8 @@ impl Netlink {
         message: RouteNetlinkMessage,
     ) -> Result<Vec<Body>> {
         for _ in 0..DUMP_ATTEMPTS {
-            let answer = self.exchange(&action, message.clone(), NLM_F_DUMP)?;
+            let answer =
+                self.exchange(&action, |sequence| encode(message.clone(), NLM_F_DUMP, sequence))?;
             if !answer.interrupted {
                 return Ok(answer.bodies);
             }
@@ -145,11 +174,10 @@ impl Netlink {
     fn exchange(
         &self,
         action: &dyn fmt::Display,
-        message: RouteNetlinkMessage,
-        flags: u16,
+        encode: impl FnOnce(u32) -> Vec<u8>,
     ) -> Result<Answer> {
         let failed = |error: io::Error| NetError::new(action, error);
-        let sequence = self.send(message, flags).map_err(failed)?;
+        let sequence = self.send(encode).map_err(failed)?;
         let mut answer = Answer { bodies: Vec::new(), interrupted: false };
         let mut datagram = Vec::with_capacity(RECEIVE_BYTES);
         loop {
@@ -189,7 +217,7 @@ impl Netlink {
     }
 
     /// Returns the number that the replies will have.
-    fn send(&self, message: RouteNetlinkMessage, flags: u16) -> io::Result<u32> {
+    fn send(&self, encode: impl FnOnce(u32) -> Vec<u8>) -> io::Result<u32> {
         // The kernel starts no dump until the last one has been read to its end.
         if self.is_unfinished.swap(true, Relaxed) {
             let mut rest = Vec::with_capacity(RECEIVE_BYTES);
@@ -198,7 +226,7 @@ impl Netlink {
             }
         }
         let sequence = self.last_sequence.fetch_add(1, Relaxed).wrapping_add(1);
-        self.socket.send(&encode(message, flags, sequence), 0)?;
+        self.socket.send(&encode(sequence), 0)?;
         Ok(sequence)
     }
 }
@@ -244,7 +272,7 @@ mod tests {
         netlink.socket.send(&encode(no_such_link, NLM_F_ACK, 999), 0).unwrap();
         assert_eq!(netlink.request("read lo", query(1), 0).unwrap()[0].field(4), 1);
 
-        netlink.send(query(0), NLM_F_DUMP).unwrap();
+        netlink.send(|sequence| encode(query(0), NLM_F_DUMP, sequence)).unwrap();
         assert_eq!(netlink.dump("list links", query(0)).unwrap()[0].field(4), 1);
     }
 }

@@ -8,7 +8,7 @@ use crate::{
     nsid,
 };
 
-/// The far end of a pod's veth.
+/// The far end of a pod's veth or netkit.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum HostEnd {
     OnHost(Link),
@@ -16,7 +16,7 @@ pub enum HostEnd {
     InPod(Link),
 }
 
-/// `None` for anything but a veth whose peer is on the host or in the pod.
+/// `None` for anything but a pair whose peer is on the host or in the pod.
 ///
 /// The previous plugin's result is not consulted: some plugins misuse its
 /// fields. Nor is the peer's ifindex enough, since ifindexes repeat across
@@ -27,12 +27,12 @@ pub fn host_end(
     pod: &Netlink,
     link: &Link,
 ) -> Result<Option<HostEnd>> {
-    let Some(peer) = link.peer.filter(|_| link.is_kind("veth")) else { return Ok(None) };
+    let Some(peer) = link.peer.filter(|_| link.is_pair()) else { return Ok(None) };
     if link.peer_netns.is_none() {
         return Ok(link::by_index(pod, peer)?.map(HostEnd::InPod));
     }
     let Some(end) = link::by_index(host, peer)? else { return Ok(None) };
-    let leads_back = end.is_kind("veth")
+    let leads_back = end.kind == link.kind
         && end.peer == Some(link.index)
         && end.peer_netns.is_some()
         && end.peer_netns == nsid::get(host, netns)?;

@@ -2,12 +2,11 @@
 
 pub mod bandwidth_plugin;
 pub mod filter;
-pub mod ifb;
 pub mod pacer;
 pub mod qdisc;
 
 use rtnetlink::{
-    packet_core::{DefaultNla, Emitable},
+    packet_core::DefaultNla,
     packet_route::tc::{TcAttribute, TcMessage},
 };
 
@@ -38,29 +37,9 @@ fn message(link: IfIndex, parent: u32, handle: u32, kind: Option<(&str, Vec<u8>)
     message
 }
 
-/// Encodes nested attributes.
-fn nested(attributes: &[(u16, &[u8])]) -> Vec<u8> {
-    let attributes: Vec<_> =
-        attributes.iter().map(|(kind, value)| DefaultNla::new(*kind, value.to_vec())).collect();
-    encode(&attributes.as_slice())
-}
-
-fn encode(attributes: &impl Emitable) -> Vec<u8> {
-    let mut bytes = vec![0; attributes.buffer_len()];
-    attributes.emit(&mut bytes);
-    bytes
-}
-
 /// Removes Weir's filters and pacer from one link.
 pub fn strip_link(netlink: &Netlink, link: &Link) -> Result<()> {
-    let [ingress, egress] = [TcAttachType::Ingress, TcAttachType::Egress].map(|side| {
-        for filter in
-            filter::list(netlink, link.index, side)?.iter().filter(|filter| filter.is_ours())
-        {
-            filter::delete(netlink, link.index, side, filter)?;
-        }
-        Ok(())
-    });
-    let pacer = pacer::remove(netlink, link.index);
-    ingress.and(egress).and(pacer).and(filter::remove_unused_clsact(netlink, link.index))
+    let [ingress, egress] = [TcAttachType::Ingress, TcAttachType::Egress]
+        .map(|side| filter::remove_ours(netlink, link.index, side));
+    ingress.and(egress).and(pacer::remove(netlink, link.index))
 }

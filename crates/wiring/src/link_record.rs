@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use weir_api::{
     names::AttachmentId,
     paths::RunDir,
+    rate::PerDirection,
     record::{Kind, NetnsCookie, Record},
     store::{self, StoreError, Versioned},
 };
@@ -39,6 +40,32 @@ pub struct LinkRecord {
     /// A bond's own links. They stay here after the record has gone, for as long
     /// as one may still come back to the host.
     pub members: Vec<Claim>,
+    /// Other links to the host that the interface's plugin has made. They are counted
+    /// with the interface, and share its limits.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub siblings: Vec<Sibling>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tallies: Option<PerDirection<Tally>>,
+}
+
+/// The most siblings of one interface. EKS gives a pod one for each network card.
+pub const MAX_SIBLINGS: usize = 64;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Sibling {
+    pub interface: IfIndex,
+    pub gso_max_segs: Option<u32>,
+}
+
+/// The traffic of one direction that the links' own counters have counted, and no hook.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Tally {
+    /// While this is true, the links' counters are to be added to the two numbers.
+    pub is_running: bool,
+    pub bytes: i64,
+    pub packets: i64,
 }
 
 impl Versioned for LinkRecord {
@@ -55,7 +82,31 @@ impl LinkRecord {
             interface: None,
             gso_max_segs: None,
             members: Vec::new(),
+            siblings: Vec::new(),
+            tallies: None,
         })
+    }
+
+    /// Returns false if the link is listed already, or the list is full.
+    pub fn add_sibling(&mut self, interface: IfIndex) -> bool {
+        let is_new = !self.has(interface) && self.siblings.len() < MAX_SIBLINGS;
+        if is_new {
+            self.siblings.push(Sibling { interface, gso_max_segs: None });
+        }
+        is_new
+    }
+
+    /// Whether the link is the interface, or one of its siblings.
+    pub fn has(&self, link: IfIndex) -> bool {
+        self.interface == Some(link) || self.siblings.iter().any(|it| it.interface == link)
+    }
+
+    /// What the `gso_max_segs` of the interface or a sibling was, while it is capped.
+    pub fn former_gso_max_segs(&mut self, link: IfIndex) -> &mut Option<u32> {
+        match self.siblings.iter_mut().find(|it| it.interface == link) {
+            Some(sibling) => &mut sibling.gso_max_segs,
+            None => &mut self.gso_max_segs,
+        }
     }
 }
 

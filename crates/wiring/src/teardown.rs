@@ -75,15 +75,23 @@ pub fn unwire(run_dir: &RunDir, record: &Record) -> Vec<NetError> {
     errors
 }
 
-/// Takes off an interface what the agent put on it, but for the pins.
+/// Takes off an interface what the agent put on it, but for the pins. `netns` is the
+/// pod's, if it is still there.
 pub fn strip(
-    netns: Netns,
+    id: AttachmentId,
+    netns: Option<Netns>,
     interface: &IfName,
     index: Option<IfIndex>,
     links: Option<&LinkRecord>,
 ) -> Result<()> {
     let (host, index) = (Host::open()?, index.or(links.and_then(|links| links.interface)));
-    Endpoint::open(&host, netns, interface, index)?.map_or(Ok(()), |endpoint| endpoint.strip(links))
+    if let Some(netns) = netns
+        && let Some(mut endpoint) = Endpoint::open(&host, netns, interface, index)?
+    {
+        let opened = links.map_or(Ok(()), |links| endpoint.open_siblings(links));
+        endpoint.strip(id, links).and(opened)?;
+    }
+    host.remove_ifb(id)
 }
 
 /// Does what [`unwire`] does for an attachment whose record is lost or damaged. With no link

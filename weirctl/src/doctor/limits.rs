@@ -7,9 +7,14 @@ use weir_api::{
     node_config::Mode,
     rate::{Direction, Limit},
     record::{Phase, Record},
-    status::AttachmentStatus,
+    status::{AttachMethod, AttachmentStatus},
 };
 use weir_bpf::pins;
+use weir_net::{
+    link::{self, Link},
+    netlink::Netlink,
+    tc::filter::{self, Filter, TcAttachType},
+};
 
 use super::{Evidence, Finding};
 use crate::live;
@@ -37,9 +42,36 @@ pub fn enforced(evidence: &Evidence) -> Vec<Finding> {
     }
     let is_lifted = bypass || is_observing;
     findings.extend(evidence.attachments.iter().filter_map(|row| judge(row.clone(), is_lifted)));
+    findings.extend(calico_has_no_room(evidence));
     let sides = evidence.attachments.iter().flat_map(|row| [&row.ingress, &row.egress]);
     let count = sides.filter(|side| side.enforced).count();
     Finding::ok(format!("limits in force: {count}")).unless(findings)
+}
+
+/// Without tcx, the backstop of an egress limit takes the place on the host end that Calico
+/// needs for an egress limit of its own. Calico logs its failure only at debug level.
+fn calico_has_no_room(evidence: &Evidence) -> Option<Finding> {
+    if evidence.status.as_ref().ok()?.attach != AttachMethod::Clsact {
+        return None;
+    }
+    let host = Netlink::open().ok()?;
+    let is_taken = |link: &Link| {
+        let filters = filter::list(&host, link.index, TcAttachType::Ingress).unwrap_or_default();
+        filters.iter().any(Filter::is_in_own_qdisc)
+    };
+    let links = link::list(&host).ok()?;
+    let taken: Vec<_> =
+        links.iter().filter(|it| it.name.starts_with("cali") && is_taken(it)).collect();
+    let detail = format!(
+        "Calico cannot set an egress limit of its own on {} of its links, such as {}: this kernel \
+         has no tcx, so Weir's egress limit takes a clsact qdisc there",
+        taken.len(),
+        taken.first()?.name
+    );
+    Some(Finding::warning(
+        detail,
+        "Set these pods' egress limits in Weir alone, or use Linux 6.6 or later.",
+    ))
 }
 
 /// `is_lifted` says that no limit holds on this node, which needs saying only once.
@@ -67,11 +99,18 @@ fn judge(mut row: AttachmentStatus, is_lifted: bool) -> Option<Finding> {
             "Turn the other shaper off, or leave the standard annotations to it with \
              standardAnnotations: false."
         }
-        Some(Reason::NoIngressQueue) => {
-            return Some(Finding::warning(
-                detail,
-                "Load the kernel module that it names, such as ifb.",
-            ));
+        Some(Reason::TrafficEscapes) => {
+            "Give the pod a veth or netkit, or hold its traffic on the host's side of the link."
+        }
+        Some(Reason::QueueMoved) => {
+            let remedy = "The limit holds, and so does any that the other qdisc sets. Turn that \
+                          shaper off to leave the pod to Weir alone.";
+            return Some(Finding::warning(detail, remedy));
+        }
+        Some(Reason::NoIngressQueue | Reason::NoEgressQueue) => {
+            let remedy = "The limit holds, but TCP stalls under it. Remove the other program's \
+                          qdisc or filter, or load the kernel module that it names.";
+            return Some(Finding::warning(detail, remedy));
         }
         Some(Reason::ExemptionFailed) => {
             return Some(Finding::warning(detail, "Exempt fewer subnets."));

@@ -1,11 +1,16 @@
 use proptest::prelude::*;
-use weir_api::{node_config::Mode, rate::Rate};
+use weir_api::{condition::Effect, node_config::Mode, rate::Rate};
 
-use super::{Place::PodEnd, Resource::GsoCap, *};
-use weir_dataplane::maps::Hook::{HostIn, HostOut, PodIn, PodOut};
+use super::{
+    Place::{HostEnd, PodEnd},
+    *,
+};
+use weir_dataplane::maps::Hook::{HostIn, HostOut, IfbOut, PodIn, PodOut};
 
 const EGRESS: usize = Direction::Egress as usize;
 const INGRESS: usize = Direction::Ingress as usize;
+const POD_IFB: Resource = Resource::Ifb(Direction::Ingress);
+const HOST_IFB: Resource = Resource::Ifb(Direction::Egress);
 
 fn plan(ingress: Option<u64>, egress: Option<u64>) -> Plan {
     let mut plan = Plan::default();
@@ -19,7 +24,13 @@ fn both() -> Plan {
 }
 
 fn veth() -> Observed {
-    Observed { pacer: Pacer::FQ, mtu: 1500, has_host_end: true, ..Observed::default() }
+    Observed {
+        pacer: Pacer::FQ,
+        mtu: 1500,
+        far_end: FarEnd::HostEnd,
+        has_tcx: true,
+        ..Observed::default()
+    }
 }
 
 fn failing(resource: Resource, reason: Reason) -> Observed {
@@ -49,11 +60,10 @@ fn a_pod_with_no_limit_in_force_is_only_counted() {
 
 #[test]
 fn ingress_is_queued_in_the_pod_only_where_it_misses_a_host_end() {
-    let has_ifb =
-        |observed| Desired::new(&both(), &observed).unwrap().resources.contains(&Resource::Ifb);
+    let has_ifb = |observed| Desired::new(&both(), &observed).unwrap().resources.contains(&POD_IFB);
     assert!(!has_ifb(veth()));
     assert!(has_ifb(Observed { needs_pod_queue: true, ..veth() }));
-    assert!(has_ifb(Observed { has_host_end: false, ..veth() }));
+    assert!(has_ifb(Observed { far_end: FarEnd::Unknown, ..veth() }));
 }
 
 #[test]
@@ -69,14 +79,58 @@ fn a_waiting_add_gets_both_limits_with_two_hooks() {
 }
 
 #[test]
-fn another_programs_qdisc_leaves_egress_to_the_backstop() {
+fn another_programs_qdisc_moves_egress_to_the_host_or_else_to_a_policer() {
+    let mut observed = failing(Resource::Pacer(PodEnd), Reason::ForeignQdisc);
+    let on_host = Desired::new(&both(), &observed).unwrap();
+    assert!(
+        on_host.resources.contains(&HOST_IFB)
+            && on_host.entry.flags.contains(Flags::EGRESS_AT_HOST)
+    );
+    assert_eq!(reasons(&on_host), [(Reason::QueueMoved, Some(Direction::Egress))]);
+
+    observed.failures.push((HOST_IFB, Condition::new(Reason::ForeignFilter, "no")));
+    for far_end in [FarEnd::HostEnd, FarEnd::ProgrammedHostEnd, FarEnd::Unknown] {
+        let policed = Desired::new(&both(), &Observed { far_end, ..observed.clone() }).unwrap();
+        let egress = policed.entry.shapers[EGRESS];
+        assert_eq!((egress.bits_per_second, egress.pacer), (2_000_000, Pacer::NONE));
+        assert_eq!(reasons(&policed), [(Reason::NoEgressQueue, Some(Direction::Egress))]);
+        assert_eq!(hooks(&policed).contains(&PodOut), far_end != FarEnd::HostEnd);
+    }
+}
+
+#[test]
+fn another_programs_qdisc_moves_ingress_into_the_pod() {
     let desired =
-        Desired::new(&both(), &failing(Resource::Pacer(PodEnd), Reason::ForeignQdisc)).unwrap();
-    let egress = desired.entry.shapers[EGRESS];
-    assert_eq!((egress.bits_per_second, egress.pacer), (2_000_000, Pacer::NONE));
-    assert_eq!(reasons(&desired), [(Reason::ForeignQdisc, Some(Direction::Egress))]);
-    assert!(desired.unwanted().any(|it| it == GsoCap));
-    assert!(desired.entry.shapers[INGRESS].is_limited());
+        Desired::new(&both(), &failing(Resource::Pacer(HostEnd), Reason::ForeignQdisc)).unwrap();
+    assert_eq!(desired.entry.flags & Flags::of(Direction::Ingress), Flags::POD_QUEUE);
+    assert!(desired.entry.shapers[INGRESS].is_limited() && hooks(&desired).contains(&HostOut));
+}
+
+#[test]
+fn without_tcx_a_pod_with_no_limit_gets_nothing() {
+    let desired = Desired::new(&plan(None, None), &Observed { has_tcx: false, ..veth() }).unwrap();
+    assert_eq!(desired, Desired::default());
+    assert!(Direction::BOTH.iter().all(|it| desired.is_counted_by_link(*it)));
+}
+
+#[test]
+fn without_tcx_the_pods_ingress_is_hooked_only_once_it_has_a_qdisc() {
+    let with = |far_end, has_ingress_qdisc| {
+        let observed = Observed { has_tcx: false, far_end, has_ingress_qdisc, ..veth() };
+        hooks(&Desired::new(&plan(Some(1_000_000), None), &observed).unwrap())
+    };
+    assert_eq!(with(FarEnd::HostEnd, false), [HostOut]);
+    assert_eq!(with(FarEnd::HostEnd, true), [HostOut, PodIn]);
+    assert_eq!(with(FarEnd::Unknown, false), [IfbOut]);
+    assert_eq!(with(FarEnd::Unknown, true), [PodIn]);
+}
+
+#[test]
+fn an_upgrade_lets_the_former_ifb_drain() {
+    let entry = Attachment { ifb: 7, ..Desired::new(&both(), &veth()).unwrap().entry };
+    let desired = Desired::new(&both(), &Observed { entry, ..veth() }).unwrap();
+    assert!(desired.drain_time.is_some() && desired.entry.ifb == 0);
+    assert!(desired.unwanted().all(|it| it != Resource::FormerIfb));
 }
 
 #[test]
@@ -89,23 +143,30 @@ fn a_passing_error_removes_nothing_and_loosens_nothing() {
 }
 
 #[test]
-fn without_an_ifb_ingress_is_policed() {
-    let observed = Observed { has_host_end: false, ..failing(Resource::Ifb, Reason::ApplyFailed) };
-    let desired = Desired::new(&both(), &observed).unwrap();
-    assert_eq!(reasons(&desired), [(Reason::NoIngressQueue, Some(Direction::Ingress))]);
-    assert!(desired.entry.shapers[INGRESS].is_limited());
-    assert_eq!(hooks(&desired), [PodOut, PodIn]);
+fn without_an_ifb_ingress_is_queued_on_a_vms_tap_or_else_policed() {
+    let mut observed =
+        Observed { far_end: FarEnd::Unknown, ..failing(POD_IFB, Reason::ForeignFilter) };
+    let on_tap = Desired::new(&both(), &observed).unwrap();
+    assert!(on_tap.entry.flags.contains(Flags::QUEUE_ON_TAP) && on_tap.conditions.is_empty());
+
+    observed
+        .failures
+        .push((Resource::Pacer(Place::Tap), Condition::new(Reason::ForeignFilter, "no")));
+    let policed = Desired::new(&both(), &observed).unwrap();
+    assert_eq!(reasons(&policed), [(Reason::NoIngressQueue, Some(Direction::Ingress))]);
+    assert!(policed.entry.shapers[INGRESS].is_limited());
+    assert_eq!(hooks(&policed), [PodOut, PodIn]);
 }
 
 #[test]
-fn counting_moves_into_the_pod_or_fails() {
-    let blocked = failing(Resource::Hook(HostIn), Reason::ForeignFilter);
-    assert_eq!(hooks(&Desired::new(&plan(None, None), &blocked).unwrap()), [PodOut, PodIn]);
-    let blocked = failing(Resource::Hook(PodIn), Reason::ForeignFilter);
-    assert_eq!(
-        Desired::new(&plan(None, None), &blocked).unwrap_err().reason,
-        Reason::ForeignFilter
-    );
+fn counting_moves_into_the_pod_or_to_the_link() {
+    let programmed = Observed { far_end: FarEnd::ProgrammedHostEnd, ..veth() };
+    assert_eq!(hooks(&Desired::new(&plan(None, None), &programmed).unwrap()), [PodOut, PodIn]);
+    let blocked =
+        Observed { has_tcx: false, ..failing(Resource::Hook(HostIn), Reason::ForeignFilter) };
+    let desired = Desired::new(&plan(None, Some(1_000_000)), &blocked).unwrap();
+    assert_eq!(hooks(&desired), [PodOut]);
+    assert_eq!(Direction::BOTH.map(|it| desired.is_counted_by_link(it)), [true, false]);
 }
 
 #[test]
@@ -127,14 +188,16 @@ proptest! {
     #[test]
     fn no_limit_is_lost_in_silence(
         limits in any::<[Option<u32>; 2]>(),
-        flags: [bool; 3],
-        failures in prop::collection::vec((0..Resource::ALL.len(), 0..3usize), 0..4),
+        flags: [bool; 4],
+        far_end in prop::sample::select(&[FarEnd::Unknown, FarEnd::HostEnd, FarEnd::ProgrammedHostEnd]),
+        failures in prop::collection::vec((0..Resource::ALL.len(), 0..3usize), 0..8),
     ) {
         let [ingress, egress] = limits.map(|limit| limit.map(u64::from));
-        let (plan, [has_host_end, needs_pod_queue, is_add_waiting]) = (plan(ingress, egress), flags);
+        let (plan, [has_tcx, has_ingress_qdisc, needs_pod_queue, is_add_waiting]) = (plan(ingress, egress), flags);
         let kinds = [Reason::ApplyFailed, Reason::ForeignQdisc, Reason::ForeignFilter];
         let failures = failures.iter().map(|(at, kind)| (Resource::ALL[*at], Condition::new(kinds[*kind], "no")));
-        let observed = Observed { has_host_end, needs_pod_queue, is_add_waiting, failures: failures.collect(), ..veth() };
+        let (is_add_waiting, failures) = (is_add_waiting && has_tcx, failures.collect());
+        let observed = Observed { far_end, has_tcx, has_ingress_qdisc, needs_pod_queue, is_add_waiting, failures, ..veth() };
         let Ok(desired) = Desired::new(&plan, &observed) else {
             prop_assert!(!observed.failures.is_empty());
             return Ok(());
@@ -143,11 +206,18 @@ proptest! {
             prop_assert!(observed.failures.iter().all(|(failed, _)| failed != resource));
             prop_assert!(Desired::default().unwanted().any(|it| it == *resource));
         }
-        for (direction, hook) in [(Direction::Ingress, PodIn), (Direction::Egress, PodOut)] {
+        let has = |hook, flag| hooks(&desired).contains(&hook) && desired.entry.flags.contains(flag);
+        let shaped = [
+            has(PodIn, Flags::empty()) || has(IfbOut, Flags::IFB_OUT) || has(HostOut, Flags::HOST_OUT),
+            has(PodOut, Flags::empty()) || has(HostIn, Flags::EGRESS_AT_HOST),
+        ];
+        for direction in Direction::BOTH {
             let rate = plan.enforced(direction).map_or(0, |limit| limit.rate.bits_per_second());
-            let holds = desired.entry.shapers[direction as usize].bits_per_second == rate
-                && (rate == 0 || desired.resources.contains(&Resource::Hook(hook)));
-            prop_assert!(holds || desired.conditions.iter().any(|it| it.direction == Some(direction)));
+            prop_assert_eq!(desired.entry.shapers[direction as usize].bits_per_second, rate);
+            let is_reported = desired.conditions.iter().any(|it| {
+                it.direction == Some(direction) && it.reason.effect() == Some(Effect::NotEnforced)
+            });
+            prop_assert!(rate == 0 || shaped[direction as usize] || is_reported);
         }
     }
 }

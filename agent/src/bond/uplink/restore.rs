@@ -25,11 +25,7 @@ pub fn restore_link(
 ) -> Result<()> {
     let ours = MemberMask(bond.promiscuous.get() as u8);
     if let Some(link) = link::by_index(host, index)? {
-        let filters = filter::list(host, index, TcAttachType::Ingress)?;
-        for filter in filters.iter().filter(|filter| filter.is_ours()) {
-            filter::delete(host, index, TcAttachType::Ingress, filter)?;
-            filter::remove_unused_clsact(host, index)?;
-        }
+        filter::remove_ours(host, index, TcAttachType::Ingress)?;
         if ours.has(member_index) {
             link::set_flags(host, &link, LinkFlags::Promisc, LinkFlags::empty())?;
         }

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::{
-    Flows, Packet, Release, State, Verdict,
+    Clock, Flows, Packet, Release, State, Verdict,
     congestion::{self, Arrival},
 };
 use crate::{
@@ -37,6 +37,9 @@ const SMALL_PACKET: u32 = 512;
 /// The most that large windows may queue past the horizon.
 const OVERSHOOT: Ticks = Ticks::from_millis(25);
 
+/// How long TCP stays silent once it has lost a whole window: Linux's least timeout.
+const TCP_TIMEOUT: Ticks = Ticks::from_millis(200);
+
 /// The longest packet that may skip the pacer. `htb` is not charged for it, and
 /// stays that far ahead of the clock for as long as the link is then busy.
 const FREE_COST: Ticks = Ticks::from_millis(1).shifted_right(4);
@@ -47,7 +50,7 @@ const FREE_COST: Ticks = Ticks::from_millis(1).shifted_right(4);
 pub struct Pacer(pub(crate) u32);
 
 impl Pacer {
-    /// No qdisc of Weir's: the hook leaves packets as they are.
+    /// No qdisc of Weir's: what is over the limit is dropped at once.
     pub const NONE: Self = Self(0);
     pub const FQ: Self = Self(1);
     pub const HTB: Self = Self(2);
@@ -113,6 +116,7 @@ impl ShaperConfig {
             horizon,
             tolerance: match direction {
                 Direction::Ingress => horizon.shifted_right(1),
+                Direction::Egress if pacer == Pacer::NONE => time(3 * frame_bytes).max(millis(25)),
                 Direction::Egress => time(64 << 10) + millis(20),
             },
             sparse_burst,
@@ -225,18 +229,47 @@ impl ShaperConfig {
     /// Admits a packet on a path with no queue, against the same clock.
     #[inline(always)]
     pub fn police(&self, state: &State, bytes: u32, now: Instant) -> bool {
-        state.clock.admit(now, self.cost(bytes), self.burst, self.tolerance, self.max_lead)
+        self.police_by(&state.clock, state, self.cost(bytes), self.tolerance, now)
+    }
+
+    /// Admits ingress at the host end, ahead of a queue in the pod. It has a clock of its
+    /// own, and room for all that the queue holds.
+    #[inline(always)]
+    pub fn police_ahead_of_queue(&self, state: &State, bytes: u32, now: Instant) -> bool {
+        self.police_by(&state.backstop, state, self.cost(bytes), self.horizon + OVERSHOOT, now)
+    }
+
+    /// A nearby TCP sender answers a policer by timing out, and would get a fifth of its
+    /// limit. So the time that goes unused just after a drop can be made up for. The mean
+    /// since the sender began is still within the limit.
+    #[inline(always)]
+    fn police_by(
+        &self,
+        clock: &Clock,
+        state: &State,
+        cost: Ticks,
+        room: Ticks,
+        now: Instant,
+    ) -> bool {
+        let follows_a_drop = (now - state.last_policed.get()).is_within(TCP_TIMEOUT.times(3));
+        let burst = if follows_a_drop { self.burst.max(TCP_TIMEOUT) } else { self.burst };
+        let fits = clock.admit(now, cost, burst, room, self.max_lead);
+        if !fits {
+            state.last_policed.set(now);
+        }
+        fits
     }
 
     /// Admits egress at the host end, against a clock of its own that runs
-    /// 1/64 fast, so that what the pacer released always fits.
+    /// 1/64 fast, so that what the pacer or the policer released always fits.
     #[inline(always)]
     pub fn backstop(&self, state: &State, bytes: u32, now: Instant) -> bool {
         let cost = self.cost(bytes);
+        let burst = if self.pacer == Pacer::NONE { self.burst + TCP_TIMEOUT } else { self.burst };
         state.backstop.admit(
             now,
             cost - cost.shifted_right(6),
-            self.burst,
+            burst,
             self.tolerance,
             self.max_lead,
         )

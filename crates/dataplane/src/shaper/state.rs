@@ -33,12 +33,15 @@ pub struct State {
     pub(super) last_departure: Racy<Instant>,
     /// The most bytes that one flow has had queued lately.
     pub(super) most_queued: Racy<u64>,
-    reserved: [u64; 5],
+    /// When a policer last dropped a packet.
+    pub(super) last_policed: Racy<Instant>,
+    reserved: [u64; 4],
 }
 
 crate::abi::assert_layout!(State, 128, {
     clock: 0, lane: 8, above_since: 16, last_signal: 24, mean_queued: 32, released: 40, lag: 48,
-    misses: 56, backstop: 64, last_departure: 72, most_queued: 80, reserved: 88,
+    misses: 56, backstop: 64, last_departure: 72, most_queued: 80, last_policed: 88,
+    reserved: 96,
 });
 
 impl State {
@@ -112,7 +115,8 @@ impl State {
             backstop: clock(word!(backstop)),
             last_departure: instant(word!(last_departure)),
             most_queued: Racy::new(word!(most_queued)),
-            reserved: [0; 5],
+            last_policed: instant(word!(last_policed)),
+            reserved: [0; 4],
         }
     }
 }

@@ -6,27 +6,19 @@
 use rtnetlink::packet_route::RouteNetlinkMessage;
 
 use super::{
-    HEADER_LEN,
-    filter::{self, TcAttachType},
+    filter::{self, Parent, TcAttachType},
     message, qdisc,
 };
 use crate::{
     Result,
-    link::{self, IfIndex, Link},
-    netlink::{self, Body, Netlink},
+    link::{self, Link},
+    netlink::Netlink,
 };
 
 const TBF_HANDLE: u32 = 1 << 16;
 const IFB_PREFIX: &str = "bwp";
 /// Calico's host ends. From 3.30 on it gives them the very same `tbf` itself.
 const CALICO_PREFIX: &str = "cali";
-
-const TCA_ACT_KIND: u16 = 1;
-const TCA_ACT_OPTIONS: u16 = 2;
-const TCA_MIRRED_PARMS: u16 = 2;
-const TCA_U32_ACT: u16 = 7;
-/// Where `struct tc_mirred` has its `ifindex`.
-const MIRRED_IFINDEX: std::ops::Range<usize> = 24..28;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct BandwidthShaper {
@@ -51,10 +43,11 @@ pub fn remove_ingress(netlink: &Netlink, host_end: &Link) -> Result<()> {
     }
 }
 
-/// Other programs' filters stay, and with them the qdisc.
+/// Other programs' filters stay, and with them the qdisc. So does the ifb, which then gets
+/// no packets: the plugin's CHECK fails without it.
 pub fn remove_egress(netlink: &Netlink, host_end: &Link) -> Result<()> {
-    let Some((priority, ifb)) = redirect(netlink, host_end)? else { return Ok(()) };
-    let mut filter = message(host_end.index, TcAttachType::Ingress.parent(), 0, None);
+    let Some((priority, _)) = redirect(netlink, host_end)? else { return Ok(()) };
+    let mut filter = message(host_end.index, Parent::from(TcAttachType::Ingress).handle(), 0, None);
     filter.header.info = u32::from(priority) << 16;
     let deletion = RouteNetlinkMessage::DelTrafficFilter(filter);
     netlink.request("delete the stock plugin's filter", deletion, 0)?;
@@ -63,7 +56,17 @@ pub fn remove_egress(netlink: &Netlink, host_end: &Link) -> Result<()> {
     {
         qdisc::delete(netlink, host_end.index, qdisc::INGRESS)?;
     }
-    link::delete(netlink, &ifb)
+    Ok(())
+}
+
+/// Deletes the plugin's ifb, unless its own DEL has.
+pub fn remove_ifb(netlink: &Netlink, name: &str) -> Result<()> {
+    let ifb = link::by_name(netlink, name)?.filter(is_its_ifb);
+    ifb.map_or(Ok(()), |ifb| link::delete(netlink, &ifb))
+}
+
+fn is_its_ifb(link: &Link) -> bool {
+    link.is_kind("ifb") && link.name.starts_with(IFB_PREFIX)
 }
 
 fn has_tbf(netlink: &Netlink, host_end: &Link) -> Result<bool> {
@@ -73,32 +76,12 @@ fn has_tbf(netlink: &Netlink, host_end: &Link) -> Result<bool> {
 
 /// The filter's priority, and the ifb that it leads to.
 fn redirect(netlink: &Netlink, host_end: &Link) -> Result<Option<(u16, Link)>> {
-    let query = message(host_end.index, TcAttachType::Ingress.parent(), 0, None);
-    let action = format_args!("list the filters of {}", host_end.name);
-    for body in netlink.dump(action, RouteNetlinkMessage::GetTrafficFilter(query))? {
-        let Some(target) = redirect_target(&body) else { continue };
-        if let Some(link) = link::by_index(netlink, target)?
-            && link.is_kind("ifb")
-            && link.name.starts_with(IFB_PREFIX)
+    for filter in filter::list(netlink, host_end.index, TcAttachType::Ingress)? {
+        if let Some(target) = filter.redirects_to
+            && let Some(ifb) = link::by_index(netlink, target)?.filter(is_its_ifb)
         {
-            return Ok(Some(((body.field(16) >> 16) as u16, link)));
+            return Ok(Some((filter.priority, ifb)));
         }
     }
     Ok(None)
-}
-
-/// Where a `u32` filter's `mirred` action sends packets.
-fn redirect_target(filter: &Body) -> Option<IfIndex> {
-    let is = |attributes, key, name| {
-        netlink::attribute(attributes, key).is_some_and(|it| netlink::text(it) == name)
-    };
-
-    let attributes = filter.bytes().get(HEADER_LEN..).filter(|it| is(it, libc::TCA_KIND, "u32"))?;
-    let actions =
-        netlink::attribute(netlink::attribute(attributes, libc::TCA_OPTIONS)?, TCA_U32_ACT)?;
-    let (_, mirred) =
-        netlink::attributes(actions).find(|(_, it)| is(it, TCA_ACT_KIND, "mirred"))?;
-    let parameters =
-        netlink::attribute(netlink::attribute(mirred, TCA_ACT_OPTIONS)?, TCA_MIRRED_PARMS)?;
-    netlink::number(parameters.get(MIRRED_IFINDEX)?).map(IfIndex)
 }

@@ -7,10 +7,14 @@ use weir_api::rate::Rate;
 use weir_dataplane::maps::class;
 
 use super::{
-    message, nested,
+    message,
     qdisc::{self, Qdisc, ROOT},
 };
-use crate::{Result, link::IfIndex, netlink::Netlink};
+use crate::{
+    Result,
+    link::IfIndex,
+    netlink::{Netlink, nested},
+};
 
 /// A last bound on memory. The shaper's horizon is meant to drop first, since
 /// its drops are counted by reason.
@@ -20,6 +24,8 @@ const QUEUE_PACKETS: u32 = 32_768;
 pub enum PacerSpec {
     /// Releases each packet at its timestamp.
     Fq,
+    /// The same, under a `prio` that only serves to hold a filter: `fq` takes none.
+    FqUnderPrio,
     /// Releases bulk packets at the rate. Sparse ones leave at once and are
     /// charged to the same parent class, just as they are to the clock.
     Htb { rate: Rate, burst: Duration },
@@ -29,6 +35,7 @@ impl PacerSpec {
     pub const fn kind(self) -> &'static str {
         match self {
             Self::Fq => "fq",
+            Self::FqUnderPrio => "prio",
             Self::Htb { .. } => "htb",
         }
     }
@@ -45,32 +52,50 @@ pub enum Root {
 pub fn root(netlink: &Netlink, link: IfIndex) -> Result<Root> {
     Ok(match qdisc::get(netlink, link, ROOT)? {
         None | Some(Qdisc { handle: 0, .. }) => Root::Default,
-        Some(qdisc) if qdisc.handle == class::QDISC => Root::Ours(qdisc),
+        Some(qdisc) if matches!(qdisc.handle, class::QDISC | class::SIDE_QDISC) => {
+            Root::Ours(qdisc)
+        }
         Some(qdisc) => Root::Foreign(qdisc),
     })
 }
 
-/// Installs the pacer, or changes it in place if `root` is ours already.
-pub fn set(netlink: &Netlink, link: IfIndex, root: &Root, spec: PacerSpec) -> Result<()> {
+/// Installs the pacer under `handle`, or changes it in place if `root` is ours already.
+pub fn set(
+    netlink: &Netlink,
+    link: IfIndex,
+    root: &Root,
+    handle: u32,
+    spec: PacerSpec,
+) -> Result<()> {
     let exists = match root {
-        Root::Ours(qdisc) if qdisc.kind == spec.kind() => true,
+        Root::Ours(qdisc) if qdisc.kind == spec.kind() && qdisc.handle == handle => true,
         Root::Ours(_) => qdisc::delete(netlink, link, ROOT).map(|()| false)?,
         Root::Default | Root::Foreign(_) => false,
     };
-    let PacerSpec::Htb { rate, burst } = spec else {
-        return qdisc::set(netlink, link, ROOT, class::QDISC, "fq", fq_options());
-    };
-    // The qdisc itself cannot be changed, and has nothing that would.
-    if !exists {
-        qdisc::set(netlink, link, ROOT, class::QDISC, "htb", htb_options())?;
+    let child = handle + (1 << 16);
+    match spec {
+        PacerSpec::Fq => qdisc::set(netlink, link, ROOT, handle, "fq", fq_options()),
+        PacerSpec::FqUnderPrio => {
+            if !exists {
+                qdisc::set(netlink, link, ROOT, handle, "prio", prio_options())?;
+            }
+            qdisc::set(netlink, link, handle | 1, child, "fq", fq_options())
+        }
+        PacerSpec::Htb { rate, burst } => {
+            // The qdisc itself cannot be changed, and has nothing that would.
+            if !exists {
+                qdisc::set(netlink, link, ROOT, handle, "htb", htb_options())?;
+            }
+            let [limit, sparse, bulk] =
+                [class::LIMIT, class::SPARSE, class::BULK].map(|it| handle | it);
+            let (rate, any) = (rate.bits_per_second() / 8, Rate::MAX.bits_per_second() / 8);
+            set_class(netlink, link, handle, limit, class_options(rate, rate, burst))?;
+            set_class(netlink, link, limit, sparse, class_options(any, any, burst))?;
+            // With next to no rate of its own, this class must borrow the limit's.
+            set_class(netlink, link, limit, bulk, class_options(1, any, burst))?;
+            qdisc::set(netlink, link, bulk, child, "pfifo", QUEUE_PACKETS.to_ne_bytes().to_vec())
+        }
     }
-    let (limit, any) = (rate.bits_per_second() / 8, Rate::MAX.bits_per_second() / 8);
-    set_class(netlink, link, class::QDISC, class::LIMIT, class_options(limit, limit, burst))?;
-    set_class(netlink, link, class::LIMIT, class::SPARSE, class_options(any, any, burst))?;
-    // With next to no rate of its own, this class must borrow the limit's.
-    set_class(netlink, link, class::LIMIT, class::BULK, class_options(1, any, burst))?;
-    let fifo = class::QDISC + (1 << 16);
-    qdisc::set(netlink, link, class::BULK, fifo, "pfifo", QUEUE_PACKETS.to_ne_bytes().to_vec())
 }
 
 fn set_class(
@@ -106,11 +131,16 @@ fn fq_options() -> Vec<u8> {
     ])
 }
 
+/// `struct tc_prio_qopt`: the fewest bands that it takes, and every priority in the first.
+fn prio_options() -> Vec<u8> {
+    [&2i32.to_ne_bytes()[..], &[0; 16]].concat()
+}
+
 fn htb_options() -> Vec<u8> {
     const TCA_HTB_INIT: u16 = 2;
     const TCA_HTB_DIRECT_QLEN: u16 = 5;
     // `struct tc_htb_glob`: version, rate2quantum, default class, and two unused.
-    let global = [3, 10, class::BULK & 0xffff, 0, 0].map(u32::to_ne_bytes);
+    let global = [3, 10, class::BULK, 0, 0].map(u32::to_ne_bytes);
     nested(&[
         (TCA_HTB_INIT, global.as_flattened()),
         (TCA_HTB_DIRECT_QLEN, &QUEUE_PACKETS.to_ne_bytes()),

@@ -2,7 +2,7 @@
 
 use nix::errno::Errno;
 use rtnetlink::{
-    packet_core::{NLM_F_CREATE, NLM_F_ECHO, NLM_F_REPLACE},
+    packet_core::{NLM_F_CREATE, NLM_F_ECHO, NLM_F_EXCL, NLM_F_REPLACE},
     packet_route::RouteNetlinkMessage,
 };
 
@@ -41,6 +41,21 @@ pub fn get(netlink: &Netlink, link: IfIndex, parent: u32) -> Result<Option<Qdisc
         let (_, kind) = body.attributes(HEADER_LEN).find(|(kind, _)| *kind == libc::TCA_KIND)?;
         Some(Qdisc { kind: netlink::text(kind), handle: body.field(8) })
     }))
+}
+
+/// Adds a qdisc that has no options. It fails if another has come meanwhile.
+pub(super) fn add(
+    netlink: &Netlink,
+    link: IfIndex,
+    parent: u32,
+    handle: u32,
+    kind: &str,
+) -> Result<()> {
+    let message = message(link, parent, handle, Some((kind, Vec::new())));
+    let change = RouteNetlinkMessage::NewQueueDiscipline(message);
+    netlink
+        .request(format_args!("add the {kind} qdisc"), change, NLM_F_CREATE | NLM_F_EXCL)
+        .map(drop)
 }
 
 /// Changes the qdisc in place if it has this handle, and otherwise replaces
