@@ -8,6 +8,7 @@ mod cni;
 mod demo;
 mod install;
 mod kubeconfig;
+mod neighbours;
 mod packages;
 mod reliability;
 mod rig;
@@ -21,6 +22,7 @@ fn main() {
     let mut cases = Vec::new();
     // First, since it takes longest.
     cases.extend(upgrade::cases());
+    cases.extend(neighbours::cases());
     cases.extend(api_server::cases());
     cases.extend(bond::cases());
     cases.extend(clients::cases());

@@ -59,12 +59,12 @@ fn the_stock_shaper_goes_once_and_only_when_weir_enforces() -> Result<()> {
     eventually("Weir holds both limits", || {
         let status = node.attachment(&pod)?;
         ensure!(status.ingress.enforced && status.egress.enforced, "{status:?}");
-        ensure!(
-            !has_tbf(&node, &link)? && stock_ifbs(&node)? == 0,
-            "the stock shaper is still there"
-        );
+        let is_redirected = node.tc(&format!("filter show dev {link} ingress"))?.contains("mirred");
+        ensure!(!has_tbf(&node, &link)? && !is_redirected, "the stock shaper is still there");
+        ensure!(status.conditions.is_empty(), "{status:?}");
         Ok(())
     })?;
+    node.check(&both_plugins(), &pod)?;
     // With its burst, the stock plugin would let all of this through.
     for route in [pod.to(&peer), peer.to(&pod)] {
         let rate = Tcp::lasting(secs(2)).run(route)?.received.mean();
@@ -77,8 +77,13 @@ fn the_stock_shaper_goes_once_and_only_when_weir_enforces() -> Result<()> {
     node.kill_agent();
     node.start_agent()?;
     for (pod, link) in [(&pod, link.as_str()), (&calico, "cali1")] {
-        let reason = node.attachment(pod)?.ingress.not_enforced.unwrap_or_default();
-        ensure!(has_tbf(&node, link)? && reason.contains("tbf"), "{}: {reason:?}", pod.name);
+        let ingress = node.attachment(pod)?.ingress;
+        let is_named = ingress.degraded.as_ref().is_some_and(|it| it.contains("tbf"));
+        ensure!(has_tbf(&node, link)? && ingress.enforced && is_named, "{}: {ingress:?}", pod.name);
     }
+
+    // The stock plugin has left the chain by the pod's end.
+    node.del(&Conflist::chained(), &mut pod)?;
+    ensure!(stock_ifbs(&node)? == 0, "the stock plugin's ifb has outlasted its pod");
     Ok(())
 }

@@ -4,7 +4,12 @@ use std::{path::PathBuf, process::Command, time::Duration};
 
 use anyhow::Result;
 
-use crate::{process::binary, release::Release, sandbox};
+use crate::{
+    process::binary,
+    release::Release,
+    sandbox,
+    seccomp::{self, Missing},
+};
 
 /// The agent's default HTTP address, on the sandbox's own loopback.
 pub const ADDRESS: &str = "127.0.0.1:9718";
@@ -42,6 +47,12 @@ impl Agent {
     /// Adds `args`, split at spaces.
     pub fn args(mut self, args: &str) -> Self {
         self.0.args(args.split_whitespace());
+        self
+    }
+
+    /// Has it attach as it would before 6.6, whatever the kernel.
+    pub fn without_tcx(mut self) -> Self {
+        seccomp::without(Missing::BpfLinks, &mut self.0);
         self
     }
 

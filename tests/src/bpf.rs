@@ -103,8 +103,19 @@ pub enum Placement {
     Filter,
 }
 
-/// Another CNI's TC program. It counts IPv4 packets and ends the chain, until
-/// it is dropped.
+/// What a [`Foreign`] program does with an IPv4 packet.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Verdict {
+    /// Leaves it to the next program.
+    Next,
+    /// Lets it in, and ends the chain.
+    Accept,
+    Drop,
+    /// Hands it to that veth's peer by `bpf_redirect_peer`.
+    RedirectPeer(u32),
+}
+
+/// Another CNI's TC program. It counts IPv4 packets, until it is dropped.
 pub struct Foreign {
     program: SchedClassifier,
     count: Array<MapData, Counts>,
@@ -126,9 +137,7 @@ pub struct Fields {
 }
 
 impl Foreign {
-    /// With `deliver_to`, it hands IPv4 to that veth's peer by
-    /// `bpf_redirect_peer`.
-    pub fn new(deliver_to: Option<u32>) -> Result<Self> {
+    pub fn new(verdict: Verdict) -> Result<Self> {
         const REDIRECT_PEER: i32 = 155;
         const PROTOCOL_OFFSET: i16 = 16;
         const ATOMIC: u8 = 0xdb;
@@ -139,8 +148,8 @@ impl Foreign {
         let count = Array::<MapData, Counts>::create(1, 0)?;
         let map = count.map().fd().as_fd().as_raw_fd();
         let mut code = vec![
-            set(0, 0),
-            // if skb->protocol != IPv4, return TC_ACT_OK
+            set(0, if matches!(verdict, Verdict::Next | Verdict::Drop) { -1 } else { 0 }),
+            // if skb->protocol != IPv4, let it by
             instruction(0x61, 2, 1, PROTOCOL_OFFSET, 0),
             instruction(0x15, 2, 0, 1, 0x0800u16.to_be().into()),
             EXIT,
@@ -163,7 +172,10 @@ impl Foreign {
             let or = instruction(ATOMIC, 5, 2, 8 * index, OR);
             code.extend([instruction(0x61, 2, 1, offset, 0), or]);
         }
-        if let Some(ifindex) = deliver_to {
+        if verdict == Verdict::Drop {
+            code.push(set(0, 2));
+        }
+        if let Verdict::RedirectPeer(ifindex) = verdict {
             code.extend([
                 set(1, ifindex as i32),
                 set(2, 0),
@@ -174,7 +186,7 @@ impl Foreign {
         let loaded =
             load(BPF_PROG_TYPE_SCHED_CLS, &code, Attr::default()).context("load a TC program")?;
         // A pin is aya's only way to take a program that it did not load.
-        let path = "/sys/fs/bpf/foreign";
+        let path = &format!("/sys/fs/bpf/foreign-{}", loaded.as_raw_fd());
         pin(&loaded, path)?;
         let program = SchedClassifier::from_pin(path)?;
         std::fs::remove_file(path)?;

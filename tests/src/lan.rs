@@ -2,7 +2,6 @@
 //! plugged into.
 
 pub(crate) mod hub;
-mod tap;
 
 use std::{
     fs,
@@ -18,7 +17,7 @@ use weir_net::{
     netlink::Netlink,
 };
 
-use self::tap::Relay;
+use crate::relay::{Layer, Relay};
 use crate::{conflist, ns::Ns, process::CommandExt};
 
 /// The peer has the gateway's addresses of [`conflist::dual_stack_ipam`].
@@ -100,7 +99,7 @@ impl Lan {
                 ))?;
             }
             Nic::Tap => {
-                relay = Some(Relay::between((node, name), (&self.switch, &port))?);
+                relay = Some(Relay::between((node, name), (&self.switch, &port), Layer::Ethernet)?);
                 self.switch.ip(&format!("link set {port} up master br0"))?;
             }
         }

@@ -34,6 +34,7 @@ pub mod ns;
 pub mod pod;
 pub mod process;
 pub mod prometheus;
+pub mod relay;
 pub mod release;
 pub mod sandbox;
 pub mod seccomp;

@@ -18,6 +18,9 @@ pub enum Need {
     Bonding,
     /// The 802.1Q driver.
     Vlan,
+    Ipvlan,
+    Netkit,
+    WireGuard,
     /// Tracing programs.
     Fentry,
     /// The virtio-net NICs of [`crate::lan::Lan::hub_cables`].
@@ -46,6 +49,11 @@ impl Need {
             Self::Netem => qdisc("netem"),
             Self::Cake => qdisc("cake"),
             Self::Bonding => link("bonding", "link add b0 type bond"),
+            Self::Ipvlan => {
+                link("ipvlan", "link add v0 type veth\nlink add v1 link v0 type ipvlan")
+            }
+            Self::Netkit => link("netkit", "link add n0 type netkit"),
+            Self::WireGuard => link("WireGuard", "link add w0 type wireguard"),
             Self::Vlan => {
                 link("802.1Q", "link add v0 type veth\nlink add v1 link v0 type vlan id 2")
             }

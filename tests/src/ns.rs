@@ -26,6 +26,7 @@ pub struct Ns {
     name: String,
     /// Where traffic to this namespace is sent.
     pub addresses: Vec<IpAddr>,
+    path: PathBuf,
 }
 
 impl Ns {
@@ -53,7 +54,7 @@ impl Ns {
         static NEXT: AtomicU32 = AtomicU32::new(0);
         sandbox::require()?;
         let name = format!("{label}{}", NEXT.fetch_add(1, Ordering::Relaxed));
-        Ok(Self { name, addresses: Vec::new() })
+        Ok(Self { path: Path::new("/run/netns").join(&name), name, addresses: Vec::new() })
     }
 
     fn mount_current(&self) -> Result<()> {
@@ -67,7 +68,17 @@ impl Ns {
     }
 
     pub fn path(&self) -> PathBuf {
-        Path::new("/run/netns").join(&self.name)
+        self.path.clone()
+    }
+
+    /// Moves its mount to where the agent does not look, since a real guest has none.
+    pub fn hide(&mut self) -> Result<()> {
+        let hidden = sandbox::scratch(&self.name);
+        File::create(&hidden)?;
+        sandbox::bind(&self.path, &hidden)?;
+        self.remove()?;
+        self.path = hidden;
+        Ok(())
     }
 
     pub fn open(&self) -> Result<Netns> {
@@ -101,9 +112,18 @@ impl Ns {
 
     /// Runs one `ip` command a line, in one process.
     pub fn ip_batch(&self, lines: &str) -> Result<()> {
+        self.batch("ip", lines)
+    }
+
+    pub fn tc_batch(&self, lines: &str) -> Result<()> {
+        self.batch("tc", lines)
+    }
+
+    fn batch(&self, program: &str, lines: &str) -> Result<()> {
         let file = tempfile::NamedTempFile::new()?;
         fs::write(&file, format!("{lines}\n"))?;
-        self.ip(&format!("-batch {}", file.path().display())).context(lines.to_owned())?;
+        self.run(program, &format!("-batch {}", file.path().display()))
+            .context(lines.to_owned())?;
         Ok(())
     }
 

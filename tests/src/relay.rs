@@ -1,12 +1,12 @@
-//! A cable between two tap devices.
+//! A cable in user space: between two tap or tun devices, or from a packet socket to one.
 
-#![expect(unsafe_code, reason = "the tap driver's ioctls")]
+#![expect(unsafe_code, reason = "the tap driver's ioctls, and a packet socket's options")]
 
 use std::{
     fs::{File, OpenOptions},
     io::{Read, Write},
     os::{
-        fd::{AsFd, AsRawFd},
+        fd::{AsFd, AsRawFd, OwnedFd},
         unix::fs::OpenOptionsExt,
     },
     sync::{
@@ -19,8 +19,11 @@ use std::{
 use anyhow::{Context, Result};
 use nix::{
     errno::Errno,
+    net::if_::if_nametoindex,
     poll::{PollFd, PollFlags, poll},
+    sys::socket::{setsockopt, sockopt},
 };
+use socket2::{Domain, Socket, Type};
 
 use crate::ns::Ns;
 
@@ -35,26 +38,75 @@ struct Taps {
 /// Carries frames until it is dropped, which removes both devices.
 pub struct Relay(Arc<Taps>);
 
-fn open(ns: &Ns, name: &str) -> Result<File> {
+/// What a packet starts with.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Layer {
+    Ethernet = libc::IFF_TAP as isize,
+    Ip = libc::IFF_TUN as isize,
+}
+
+fn open(ns: &Ns, name: &str, flags: libc::c_int) -> Result<File> {
     let mut options = OpenOptions::new();
     options.read(true).write(true).custom_flags(libc::O_NONBLOCK);
     let tap = ns.enter(|| options.open("/dev/net/tun").context("open /dev/net/tun"))?;
     let mut ifreq = [0u8; size_of::<libc::ifreq>()];
     ifreq[..name.len()].copy_from_slice(name.as_bytes());
-    let flags = (libc::IFF_TAP | libc::IFF_NO_PI) as i16;
+    let flags = (flags | libc::IFF_NO_PI) as i16;
     ifreq[libc::IFNAMSIZ..][..2].copy_from_slice(&flags.to_ne_bytes());
     // SAFETY: the kernel reads and writes one `struct ifreq`.
     Errno::result(unsafe { libc::ioctl(tap.as_raw_fd(), libc::TUNSETIFF, ifreq.as_mut_ptr()) })?;
     Ok(tap)
 }
 
+/// A socket that reads and writes everything on a link, as gVisor's does. Each packet has a
+/// virtio header, which says what is left to do of its checksum.
+fn open_packet_socket(ns: &Ns, name: &str) -> Result<File> {
+    const PACKET_VNET_HDR: libc::c_int = 15;
+    const PACKET_IGNORE_OUTGOING: libc::c_int = 23;
+    let (socket, index) = ns.enter(|| {
+        Ok((Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?, if_nametoindex(name)?))
+    })?;
+    setsockopt(&socket, sockopt::RcvBufForce, &(4 << 20))?;
+    let (fd, on) = (socket.as_raw_fd(), libc::c_int::from(true));
+    // SAFETY: zeros are a valid address. The kernel reads one integer, and one address.
+    unsafe {
+        for option in [PACKET_VNET_HDR, PACKET_IGNORE_OUTGOING] {
+            Errno::result(libc::setsockopt(
+                fd,
+                libc::SOL_PACKET,
+                option,
+                (&raw const on).cast(),
+                4,
+            ))?;
+        }
+        let address = libc::sockaddr_ll {
+            sll_family: libc::AF_PACKET as u16,
+            sll_protocol: (libc::ETH_P_ALL as u16).to_be(),
+            sll_ifindex: index.cast_signed(),
+            ..std::mem::zeroed()
+        };
+        Errno::result(libc::bind(fd, (&raw const address).cast(), size_of_val(&address) as u32))?;
+    }
+    Ok(OwnedFd::from(socket).into())
+}
+
 impl Relay {
-    pub fn between(near: (&Ns, &str), far: (&Ns, &str)) -> Result<Self> {
-        let ends = [open(near.0, near.1)?, open(far.0, far.1)?];
+    /// Makes both devices.
+    pub fn between(near: (&Ns, &str), far: (&Ns, &str), layer: Layer) -> Result<Self> {
+        Self::start([open(near.0, near.1, layer as i32)?, open(far.0, far.1, layer as i32)?])
+    }
+
+    /// `near` is a link that exists.
+    pub fn from_link(near: (&Ns, &str), far: (&Ns, &str), layer: Layer) -> Result<Self> {
+        let device = open(far.0, far.1, layer as i32 | libc::IFF_VNET_HDR)?;
+        Self::start([open_packet_socket(near.0, near.1)?, device])
+    }
+
+    fn start(ends: [File; 2]) -> Result<Self> {
         let taps = Arc::new(Taps { ends, is_whole: true.into() });
         let shared = Arc::downgrade(&taps);
         thread::spawn(move || {
-            let mut frame = vec![0; 1 << 16];
+            let mut frame = vec![0; 1 << 17];
             while let Some(taps) = shared.upgrade() {
                 taps.carry(&mut frame);
             }

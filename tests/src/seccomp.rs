@@ -12,15 +12,19 @@ pub enum Missing {
     NetnsCookie,
     /// Any map. A program that uses none still loads.
     BpfMaps,
+    /// Any BPF link, and so tcx, as before 6.6.
+    BpfLinks,
 }
 
 /// Has `command` find this feature missing.
 pub fn without(feature: Missing, command: &mut Command) -> &mut Command {
     const SO_NETNS_COOKIE: u32 = 71;
     const BPF_MAP_CREATE: u32 = 0;
+    const BPF_LINK_CREATE: u32 = 28;
     let (call, argument, value, errno) = match feature {
         Missing::NetnsCookie => (libc::SYS_getsockopt, 2, SO_NETNS_COOKIE, libc::ENOPROTOOPT),
         Missing::BpfMaps => (libc::SYS_bpf, 0, BPF_MAP_CREATE, libc::EINVAL),
+        Missing::BpfLinks => (libc::SYS_bpf, 0, BPF_LINK_CREATE, libc::EINVAL),
     };
     let step = |code: u32, k, jf| sock_filter { code: code as u16, jt: 0, jf, k };
     // In `struct seccomp_data` the call's number is at 0, and its arguments start at 16.

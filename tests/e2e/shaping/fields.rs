@@ -2,7 +2,7 @@
 
 use aya::programs::TcAttachType::{self, Egress, Ingress};
 use weir_tests::{
-    bpf::{Foreign, Placement},
+    bpf::{Foreign, Placement, Verdict},
     lan::{Lan, Nic, uplink_config},
     prelude::*,
     traffic::Route,
@@ -21,7 +21,7 @@ pub fn cases() -> Vec<Case> {
 /// Attaches a program behind Weir's. Under clsact it has to be there first.
 fn observer(ns: &Ns, link: &str, side: TcAttachType) -> Result<Foreign> {
     let placement = if Need::Tcx.probe().is_ok() { Placement::TcxLast } else { Placement::Filter };
-    Foreign::new(None)?.attach(ns, link, side, placement)
+    Foreign::new(Verdict::Accept)?.attach(ns, link, side, placement)
 }
 
 /// Runs the first plugin of `list`, then `between`, and then Weir.

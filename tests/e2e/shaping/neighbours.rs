@@ -1,9 +1,9 @@
-//! Weir beside another CNI's programs and qdiscs.
+//! Weir beside another CNI's programs.
 
 use aya::programs::TcAttachType::{Egress, Ingress};
 use weir_api::rate::Direction;
 use weir_tests::{
-    bpf::{Foreign, Placement},
+    bpf::{Foreign, Placement, Verdict},
     cni::plugin_config,
     prelude::*,
 };
@@ -17,7 +17,6 @@ pub fn cases() -> Vec<Case> {
         case!(filters_that_end_the_chain_see_what_weir_passes),
         case!(tcx_programs_that_end_the_chain_see_what_weir_passes).needs(Need::Tcx),
         case!(ingress_by_redirect_peer_is_held),
-        case!(a_foreign_root_qdisc_is_reported_and_left).host_only(),
     ]
 }
 
@@ -43,7 +42,7 @@ fn beside_programs(before: Placement, after: Placement) -> Result<()> {
     let node = Node::start()?;
     let peer = node.peer()?;
     let attach = |host_end: &str, placement| {
-        let on = |side| Foreign::new(None)?.attach(&node, host_end, side, placement);
+        let on = |side| Foreign::new(Verdict::Accept)?.attach(&node, host_end, side, placement);
         // The host end's egress is the pod's ingress.
         anyhow::Ok([(Direction::Ingress, on(Egress)?), (Direction::Egress, on(Ingress)?)])
     };
@@ -84,11 +83,16 @@ fn ingress_by_redirect_peer_is_held() -> Result<()> {
     let mut pod = Pod::new("web")?.ingress("2M");
     let _delivery = add_around(&node, &mut pod, |host_end| {
         let index = nix::net::if_::if_nametoindex(host_end)?;
-        Foreign::new(Some(index))?.attach(&node, "peer0", Ingress, Placement::Filter)
+        Foreign::new(Verdict::RedirectPeer(index))?.attach(
+            &node,
+            "peer0",
+            Ingress,
+            Placement::Filter,
+        )
     })?;
     ensure_held(peer.to(&pod), LIMIT)?;
     eventually("the pod has a queue of its own", || {
-        ensure!(pod.tc("qdisc show")?.contains("5745: dev weirq"));
+        ensure!(pod.tc("qdisc show")?.contains("5747: dev weirq"));
         Ok(())
     })?;
 
@@ -107,31 +111,4 @@ fn ingress_by_redirect_peer_is_held() -> Result<()> {
     let after = node.attachment(&pod)?.ingress.traffic;
     ensure!(after.dropped_packets.policed == before.dropped_packets.policed, "{after:?}");
     Ok(())
-}
-
-fn a_foreign_root_qdisc_is_reported_and_left() -> Result<()> {
-    let node = Node::start()?;
-    let peer = node.peer()?;
-    let mut pod = Pod::new("web")?.ingress("2M");
-    let host_end = add_around(&node, &mut pod, |host_end| {
-        node.tc(&format!("qdisc add dev {host_end} root handle 1: htb"))?;
-        Ok(host_end.to_owned())
-    })?;
-    let reason = node.attachment(&pod)?.ingress.not_enforced.unwrap_or_default();
-    ensure!(reason.contains("root qdisc, htb"), "{reason:?}");
-    ensure!(node.metrics()?.of(&pod, "weir_pod_limit_enforced", &[])? == 0.0);
-    ensure!(
-        node.status()?
-            .problems
-            .concat()
-            .contains("default/web eth0: the ingress limit is not enforced")
-    );
-    super::ensure_not_held(peer.to(&pod), LIMIT)?;
-
-    node.tc(&format!("qdisc delete dev {host_end} root handle 1:"))?;
-    eventually("the limit is taken up", || {
-        ensure!(node.attachment(&pod)?.ingress.enforced);
-        Ok(())
-    })?;
-    ensure_held(peer.to(&pod), LIMIT)
 }

@@ -13,7 +13,14 @@ use crate::shell::{search_path, step};
 
 /// What every sandbox needs.
 pub fn rig() -> Result<()> {
-    apt::install(&["containernetworking-plugins", "ethtool", "iproute2", "nftables", "util-linux"])
+    apt::install(&[
+        "containernetworking-plugins",
+        "ethtool",
+        "iproute2",
+        "nftables",
+        "util-linux",
+        "wireguard-tools",
+    ])
 }
 
 /// Gets the real clients that tests drive Weir with, and returns a `PATH` that
