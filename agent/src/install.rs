@@ -17,10 +17,11 @@ use weir_api::{
 };
 use weir_bpf::Features;
 use weir_install::{
-    DEFAULT_BIN_DIR, DEFAULT_CONF_DIR, PLUGIN, Setup,
+    DEFAULT_BIN_DIR, DEFAULT_CONF_DIR, InstallError, PLUGIN, Setup,
     binary::{self, Alias, Placed},
     conf_dir::{self, Ensured},
     conflist::Stock,
+    restore,
 };
 
 use crate::dirs::Dirs;
@@ -98,9 +99,19 @@ pub fn install(args: &InstallArgs) -> Result<()> {
             "{}: no network config yet; a running agent adds its entry when there is one",
             dir.display()
         ),
+        Err(error @ InstallError::Embedded { .. }) => {
+            eprintln!("warning: {error}");
+            return Ok(());
+        }
         // The agent can still adopt pods, and tries the file again.
         Err(error) if args.defer_takeover => eprintln!("warning: {error}"),
         Err(error) => return Err(error.into()),
+    }
+    if let Ok(Some(active)) = weir_install::inspect(dir)
+        && active.is_generated
+        && !restore::users(dir)?.contains(&active.path)
+    {
+        println!("{}: calls Weir once Multus has been restarted", active.path.display());
     }
     Ok(())
 }

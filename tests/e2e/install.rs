@@ -13,9 +13,11 @@ use weir_tests::{
     seccomp::{self, Missing},
 };
 
-const BIN_DIR: &str = "/run/rig/bin";
-const CONF_DIR: &str = "/run/rig/net.d";
-const CONFLIST: &str = "/run/rig/net.d/10-test.conflist";
+pub const BIN_DIR: &str = "/run/rig/bin";
+pub const CONF_DIR: &str = "/run/rig/net.d";
+pub const CONFLIST: &str = "/run/rig/net.d/10-test.conflist";
+pub const LONE: &str = "/run/rig/net.d/10-test.conf";
+pub const WRAPPER: &str = "/run/rig/net.d/10-test.chained-by-weir.conflist";
 
 pub fn cases() -> Vec<Case> {
     vec![
@@ -25,6 +27,8 @@ pub fn cases() -> Vec<Case> {
         case!(bad_folders_are_named_and_good_ones_used).host_only(),
         case!(the_agent_keeps_the_entry_and_follows_the_mode).host_only(),
         case!(uninstall_frees_running_pods),
+        case!(the_agent_follows_a_lone_config_and_leaves_it_be).host_only(),
+        case!(pods_are_limited_whether_or_not_drop_ins_are_read).host_only(),
     ]
 }
 
@@ -45,14 +49,14 @@ pub fn ensure_no_shaper(namespace: &str) -> Result<()> {
 }
 
 /// All that the command printed, as the error if it failed.
-fn agent(args: &str) -> Result<String> {
+pub fn agent(args: &str) -> Result<String> {
     let output = Command::new(binary("weir-agent")).args(args.split_whitespace()).output()?;
     let printed = String::from_utf8([output.stdout, output.stderr].concat())?;
     ensure!(output.status.success(), "{printed}");
     Ok(printed)
 }
 
-fn install() -> Result<String> {
+pub fn install() -> Result<String> {
     agent(&format!("install --cni-bin-dir {BIN_DIR} --cni-conf-dir {CONF_DIR}"))
 }
 
@@ -151,6 +155,8 @@ fn uninstall_frees_running_pods() -> Result<()> {
     {
         ensure!(!path.exists(), "{path:?} is left");
     }
+    // CRI-O does this when it restarts, and makes the pod anew if it fails.
+    node.check(&Conflist::chained(), &pod)?;
     ensure_no_shaper(pod.ns.name())?;
     ensure_no_shaper(node.name())?;
     let segments = |ns: &Ns| ns.ip_json("link show eth0").map(|l| l[0]["gso_max_segs"].clone());
@@ -229,4 +235,103 @@ fn uninstall_frees_a_renamed_interface() -> Result<()> {
     let segments = &renamed.ip_json("-d link show lan0")?[0]["gso_max_segs"];
     ensure!(segments == 65_535, "{segments} segments");
     Ok(node.check(&list, &other)?)
+}
+
+/// Writes a primary's lone config in place, and returns its text.
+pub fn write_lone(kind: &str) -> Result<String> {
+    let text = format!("{:#}\n", json!({"cniVersion": "0.3.1", "name": "test", "type": kind}));
+    fs::create_dir_all(CONF_DIR)?;
+    fs::write(LONE, &text)?;
+    Ok(text)
+}
+
+/// The conf dir's files that a runtime considers, in its order.
+pub fn configs(dir: &str) -> Result<Vec<String>> {
+    let mut paths = Vec::new();
+    for entry in fs::read_dir(dir)? {
+        paths.push(entry?.path().display().to_string());
+    }
+    paths.retain(|path| path.ends_with(".conf") || path.ends_with(".conflist"));
+    paths.sort();
+    Ok(paths)
+}
+
+fn the_agent_follows_a_lone_config_and_leaves_it_be() -> Result<()> {
+    let node = Node::new()?;
+    write_lone("ptp")?;
+    install()?;
+    let wait_for_copy = |kind: &str| {
+        let text = write_lone(kind)?;
+        if node.agent_pid().is_err() {
+            node.start_agent()?;
+        }
+        eventually(&format!("the copy has {kind}"), || {
+            ensure!(plugin_types(WRAPPER)? == [kind, "weir"]);
+            Ok(())
+        })?;
+        ensure!(fs::read_to_string(LONE)? == text);
+        Ok(())
+    };
+    // The first is written while the agent is down. The rest are more than the agent
+    // would put up with in a fight over the entry.
+    for round in 0..13 {
+        wait_for_copy(&format!("primary{round}"))?;
+    }
+    ensure!(!node.agent_log().contains("keeps removing"), "it took the rewrites for a fight");
+    fs::remove_file(LONE)?;
+    eventually("the copy goes", || {
+        ensure!(configs(CONF_DIR)?.is_empty());
+        Ok(())
+    })?;
+    wait_for_copy("ptp")?;
+    agent("uninstall")?;
+    ensure!(configs(CONF_DIR)? == [LONE] && !plugin().exists());
+    Ok(())
+}
+
+fn pods_are_limited_whether_or_not_drop_ins_are_read() -> Result<()> {
+    let folder = format!("{CONF_DIR}/test");
+    let (limit, stock) = (format!("{folder}/20-limit.conf"), conflist::bandwidth().to_string());
+    let primary = Conflist::new([conflist::ptp(conflist::ipam())]).to_json().to_string();
+    fs::create_dir_all(&folder)?;
+    fs::write(CONFLIST, &primary)?;
+    fs::write(&limit, &stock)?;
+    install()?;
+    let node = Node::new()?;
+    node.write_config("{}")?;
+    node.start_agent()?;
+    let load = |reads_drop_ins: bool| {
+        let read = |path: &str| anyhow::Ok(serde_json::from_slice::<Value>(&fs::read(path)?)?);
+        let mut plugins = read(CONFLIST)?["plugins"].as_array().context("no plugins")?.clone();
+        for path in configs(&folder)?.iter().filter(|_| reads_drop_ins) {
+            plugins.push(read(path)?);
+        }
+        anyhow::Ok(Conflist::new(plugins))
+    };
+    for (name, reads_drop_ins) in [("new", true), ("old", false)] {
+        let (list, mut pod) = (load(reads_drop_ins)?, Pod::new(name)?.ingress("10M").egress("10M"));
+        node.add(&list, &mut pod)?;
+        node.check(&list, &pod)?;
+        let row = node.attachment(&pod)?;
+        for direction in [row.ingress, row.egress] {
+            let is_limited = direction.limit_bits_per_second == Some("10M".parse()?);
+            ensure!(is_limited && direction.enforced, "{name}: {direction:?}");
+        }
+        node.del(&list, &mut pod)?;
+    }
+
+    node.write_config("standardAnnotations: false")?;
+    let list = eventually("the stock plugin is back, ahead of Weir", || {
+        let list = load(true)?;
+        ensure!(list.plugins.iter().map(|it| &it["type"]).eq(&["ptp", "bandwidth", "weir"]));
+        Ok(list)
+    })?;
+    let mut pod = Pod::new("both")?.ingress("10M").annotation("weir/egress-bandwidth", "10M");
+    node.add(&list, &mut pod)?;
+    ensure!(node.attachment(&pod)?.egress.enforced && node.tc("qdisc show")?.contains("tbf"));
+
+    agent("uninstall")?;
+    ensure!(configs(&folder)? == [&*limit] && fs::read_to_string(&limit)? == stock);
+    ensure!(fs::read_to_string(CONFLIST)? == primary && !plugin().exists());
+    Ok(())
 }

@@ -1,5 +1,6 @@
 //! From the previous release to this one and back, under traffic.
 
+mod lone_config;
 mod skew;
 
 use std::{
@@ -38,6 +39,7 @@ pub fn cases() -> Vec<Case> {
     // Its traffic leaves an emulated machine little time for the verifier.
     let mut cases = vec![if is_emulated() { kills.exclusive() } else { kills }];
     cases.extend(skew::cases());
+    cases.extend(lone_config::cases());
     cases.into_iter().map(|case| case.needs(Need::PreviousRelease)).collect()
 }
 

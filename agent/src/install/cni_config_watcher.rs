@@ -62,7 +62,15 @@ impl CniConfigWatcher {
 
     fn repair(&mut self) -> Result<()> {
         let Some(setup) = Setup::load(&self.state_dir)? else { return Ok(()) };
-        // First, since an entry without its plugin would stop every new pod.
+        if let Some(dir) = &setup.conf_dir {
+            self.watch(dir);
+            // Whatever else fails or has to wait, a stale copy must not hide the primary's file.
+            // An error here comes up again below.
+            for path in conf_dir::follow(dir).unwrap_or_default() {
+                info!(?path, "followed a change of the config that this is a copy of");
+            }
+        }
+        // Before the entry, since one without its plugin would stop every new pod.
         for dir in setup.bin_dirs.iter().filter(|_| setup.release == RELEASE) {
             if !dir.join(PLUGIN).is_file() {
                 binary::install(&self.source, dir, &setup.aliases)?;
@@ -70,7 +78,6 @@ impl CniConfigWatcher {
             }
         }
         let Some(dir) = &setup.conf_dir else { return Ok(()) };
-        self.watch(dir);
         ensure!(
             self.writes.allows(Instant::now()),
             "another program keeps removing Weir's entry from {dir:?}; \

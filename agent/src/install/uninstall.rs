@@ -21,7 +21,10 @@ use weir_api::{
     store::{self, AgentDirs},
     text::Printable,
 };
-use weir_install::{PLUGIN, Setup, binary, conf_dir};
+use weir_install::{
+    PLUGIN, Setup, binary,
+    restore::{self, Outcome},
+};
 use weir_wiring::{
     link_record::LinkRecords,
     presence::{self, Presence},
@@ -88,7 +91,8 @@ pub fn uninstall(args: &UninstallArgs) -> Result<()> {
     // The config goes first and the plugin last, so that a pod can start at
     // every moment.
     let mut failures = Failures::default();
-    let may_be_called = setup.conf_dir.as_ref().is_some_and(|dir| restore(dir, &mut failures));
+    let may_be_called =
+        setup.conf_dir.as_ref().is_some_and(|dir| restore_configs(dir, &mut failures));
     if let Some(instance_lock) = &instance_lock {
         clear::pods(instance_lock, &dirs, args.force, &mut failures);
     }
@@ -143,16 +147,33 @@ fn stop_agent(dirs: &Dirs) -> Result<InstanceLock> {
 }
 
 /// Returns whether a config may still name the plugin.
-fn restore(dir: &Path, failures: &mut Failures) -> bool {
+fn restore_configs(dir: &Path, failures: &mut Failures) -> bool {
     let before = failures.0;
-    for outcome in failures.note(conf_dir::restore(dir)).unwrap_or_default() {
-        failures.note(outcome).inspect(|path| println!("{}: restored", path.display()));
+    for outcome in failures.note(restore::all(dir)).unwrap_or_default() {
+        failures.note(outcome).inspect(report);
     }
-    let users = failures.note(conf_dir::users(dir)).unwrap_or_default();
+    let users = failures.note(restore::users(dir)).unwrap_or_default();
     for path in &users {
         println!("{}: still names {PLUGIN}, so the plugin stays", path.display());
     }
     !users.is_empty() || failures.0 > before
+}
+
+fn report(outcome: &Outcome) {
+    let (path, what) = match outcome {
+        Outcome::Restored(path) => (path, "restored"),
+        Outcome::Removed(path) => (path, "removed"),
+        Outcome::KeptForMultus(path) => (
+            path,
+            "stays without Weir's entry, since Multus reads it; delete it, and restart Multus",
+        ),
+        Outcome::KeptForPlugin(path) => (
+            path,
+            "stays without Weir's entry, since another plugin was added to it; delete it, and \
+             restart that plugin's installer",
+        ),
+    };
+    println!("{}: {what}", path.display());
 }
 
 fn remove_plugin(dir: &Path, may_be_called: bool) -> Result<()> {

@@ -1,98 +1,127 @@
-//! The runtime's folder of network configs.
+//! Keeping Weir's entry in the runtime's folder of network configs.
 
-use std::{
-    ffi::OsStr,
-    fs, io,
-    path::{Path, PathBuf},
-};
-
-use weir_api::{store::read_bounded, text::decode_verbatim};
+use std::path::{Path, PathBuf};
 
 use crate::{
-    InstallError, PLUGIN,
-    conflist::{self, Original, Stock},
+    ConfigError, InstallError, chain, cilium,
+    config_file::{is_list, is_lone, paths_in, read_lossy},
+    conflist::Stock,
     file, inspect,
+    survey::Survey,
+    wrapper::{self, Renamed},
 };
 
 /// How often an edit starts over because the file changed under it.
 const ATTEMPTS: usize = 3;
 
-/// What [`ensure`] found or did, with the active file.
+/// What [`ensure`] found or did.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Ensured {
     /// The primary CNI has written nothing yet.
     NoConfig,
+    /// With the config whose chain has the entry.
     Present(PathBuf),
+    /// With the first of the files that changed.
     Written(PathBuf),
 }
 
-/// Makes sure that the active config has Weir's entry.
+/// Makes sure that the primary network's chain has Weir's entry.
 pub fn ensure(dir: &Path, stock: Stock) -> Result<Ensured, InstallError> {
-    if configs(dir)?.is_empty() {
+    if !dir.exists() {
         return Ok(Ensured::NoConfig);
     }
     let _lock = file::lock(dir)?;
     retrying(|| {
-        let files = configs(dir)?;
-        let Some(path) = files.first() else { return Ok(Ensured::NoConfig) };
-        let config = Config::read(path)?;
-        let (text, destination) = if is_list(path) {
-            (conflist::with_weir(&config.text, stock), path.clone())
-        } else {
-            let name = path.file_name().unwrap_or_default().to_string_lossy();
-            (conflist::wrap(&config.text, &name), wrapper_for(path, &files[1..]))
+        let followed = follow_lone_configs(dir)?;
+        let survey = Survey::of(dir)?;
+        let mut changed = Vec::new();
+        for (lone, path) in survey.wanted_wrappers() {
+            if wrapper::write(lone, &path)? || followed.contains(&path) {
+                changed.push(path);
+            }
+        }
+        let primary = match survey.primary() {
+            Ok(Some(primary)) => primary,
+            Ok(None) => return Ok(Ensured::NoConfig),
+            Err(InstallError::Embedded { path, .. }) if inspect::names_weir(&path) => {
+                return Ok(Ensured::Present(path));
+            }
+            Err(error) => return Err(error),
         };
-        let Some(text) = text.map_err(InstallError::config(path))? else {
-            return Ok(Ensured::Present(path.clone()));
-        };
-        config.replace(&text, &destination)?;
-        Ok(Ensured::Written(destination))
+        let wrapper = Some(wrapper::path_for(primary)).filter(|it| is_lone(primary) && it.exists());
+        let config = wrapper.unwrap_or_else(|| primary.to_owned());
+        if is_list(&config) {
+            changed.extend(chain::ensure(&config, stock)?);
+        }
+        // An entry from before Multus came is still called, and must stay behind a stock plugin.
+        for (path, _) in survey.configs.iter().filter(|(path, _)| *path != config) {
+            if is_list(path) && survey.is_read_by_multus(path) && calls_weir(path) {
+                changed.extend(chain::ensure(path, stock)?);
+            }
+        }
+        Ok(changed.into_iter().next().map_or(Ensured::Present(config), Ensured::Written))
     })
 }
 
-/// Takes Weir's entry out of every config, the inactive ones too. Gives each
-/// restored file or its failure.
-pub fn restore(dir: &Path) -> Result<Vec<Result<PathBuf, InstallError>>, InstallError> {
-    if configs(dir)?.is_empty() {
+fn calls_weir(list: &Path) -> bool {
+    let drop_ins = inspect::drop_ins(list).unwrap_or_default();
+    inspect::names_weir(list) || drop_ins.iter().any(|path| inspect::names_weir(path))
+}
+
+/// Keeps each conflist that Weir has made of a lone config in step with that config,
+/// and adds Weir to no network. Returns those that it has rewritten or removed.
+pub fn follow(dir: &Path) -> Result<Vec<PathBuf>, InstallError> {
+    if !dir.exists() {
         return Ok(Vec::new());
     }
     let _lock = file::lock(dir)?;
-    let lists = configs(dir)?.into_iter().filter(|path| is_list(path));
-    Ok(lists.filter_map(|path| retrying(|| restore_one(&path)).transpose()).collect())
+    retrying(|| follow_lone_configs(dir))
 }
 
-/// The configs that name Weir's plugin, and so need its binary.
-pub fn users(dir: &Path) -> Result<Vec<PathBuf>, InstallError> {
-    let mut files = configs(dir)?;
-    files.retain(|path| inspect::read(path).is_ok_and(|config| config.weir().is_some()));
-    Ok(files)
-}
-
-fn restore_one(path: &Path) -> Result<Option<PathBuf>, InstallError> {
-    // A broken file that never had the entry is not Weir's concern.
-    let quoted = format!("{PLUGIN:?}");
-    let Some(config) = Config::read(path).ok().filter(|config| config.text.contains(&quoted))
-    else {
-        return Ok(None);
-    };
-    let (text, destination) =
-        match conflist::without_weir(&config.text).map_err(InstallError::config(path))? {
-            None => return Ok(None),
-            Some(Original::List(text)) => (text, path.to_owned()),
-            Some(Original::Lone { file, text }) => {
-                let lone = path.with_file_name(Path::new(&file).file_name().unwrap_or_default());
-                if lone.exists() {
-                    // The primary has written a newer one.
-                    return file::remove(path).map(|()| Some(lone));
-                }
-                (text, lone)
+pub(crate) fn follow_lone_configs(dir: &Path) -> Result<Vec<PathBuf>, InstallError> {
+    let mut changed = Vec::new();
+    let mut survey = Survey::of(dir)?;
+    for (path, _) in &survey.configs {
+        // The thin Multus's config can have no wrapper, and embeds Weir's entry only
+        // when Multus next writes it. Until then, the renamed one is what calls Weir.
+        if let Some(renamed) = Renamed::read(path)
+            && (renamed.embedded_network().is_none() || renamed.is_superseded())
+        {
+            renamed.undo(survey.is_read_by_multus(path))?;
+            changed.push(path.clone());
+        }
+    }
+    if !changed.is_empty() {
+        survey = Survey::of(dir)?;
+    }
+    let wanted = survey.wanted_wrappers();
+    for path in &survey.wrappers {
+        let lone = wanted.iter().find(|(_, wrapper)| wrapper == path).map(|(lone, _)| lone);
+        match lone.map(|lone| wrapper::write(lone, path)) {
+            Some(Ok(true)) => {}
+            // Half a file is no reason to stop pods from starting.
+            Some(Ok(false) | Err(InstallError::Config { cause: ConfigError::Json(_), .. })) => {
+                continue;
             }
-        };
-    config.replace(&text, &destination)?;
-    Ok(Some(destination))
+            Some(Err(error @ InstallError::Contended { .. })) => return Err(error),
+            // It must not hide a config that it no longer is a copy of.
+            Some(Err(_)) | None => file::remove(path)?,
+        }
+        changed.push(path.clone());
+    }
+    for aside in cilium::set_aside(dir)? {
+        // Cilium's chaining would prefer it to the lone config for ever.
+        if wrapper::is_wrapper(&aside.former, &read_lossy(&aside.path).unwrap_or_default()) {
+            file::remove(&aside.path)?;
+            changed.push(aside.path);
+        }
+    }
+    Ok(changed)
 }
 
-fn retrying<T>(mut edit: impl FnMut() -> Result<T, InstallError>) -> Result<T, InstallError> {
+pub(crate) fn retrying<T>(
+    mut edit: impl FnMut() -> Result<T, InstallError>,
+) -> Result<T, InstallError> {
     for _ in 1..ATTEMPTS {
         match edit() {
             Err(InstallError::Contended { .. }) => {}
@@ -104,76 +133,7 @@ fn retrying<T>(mut edit: impl FnMut() -> Result<T, InstallError>) -> Result<T, I
 
 /// The files that a runtime considers, in its order: the first is active.
 pub fn configs(dir: &Path) -> Result<Vec<PathBuf>, InstallError> {
-    let list = || fs::read_dir(dir)?.map(|entry| Ok(entry?.path())).collect();
-    let mut files: Vec<PathBuf> = match list() {
-        Err::<_, io::Error>(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
-        other => other.map_err(InstallError::io("list", dir))?,
-    };
-    files.retain(|path| {
-        let extension = path.extension().and_then(OsStr::to_str);
-        matches!(extension, Some("conf" | "conflist" | "json")) && path.is_file()
-    });
-    files.sort();
+    let mut files = paths_in(dir)?;
+    files.retain(|path| (is_list(path) || is_lone(path)) && path.is_file());
     Ok(files)
-}
-
-pub(crate) fn is_list(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| extension == "conflist")
-}
-
-/// A name for the conflist around `lone` that still sorts first, and that is no
-/// file of someone else's.
-fn wrapper_for(lone: &Path, others: &[PathBuf]) -> PathBuf {
-    let is_wrapper = |path: &Path| {
-        let original = Config::read(path).map(|config| conflist::without_weir(&config.text));
-        matches!(original, Ok(Ok(Some(Original::Lone { .. }))))
-    };
-    let usual = lone.with_extension("conflist");
-    match others.first() {
-        Some(next) if *next < usual || (*next == usual && !is_wrapper(next)) => {
-            lone.with_added_extension("conflist")
-        }
-        _ => usual,
-    }
-}
-
-/// A config file as it was at one moment.
-pub(crate) struct Config {
-    path: PathBuf,
-    pub text: String,
-}
-
-impl Config {
-    pub fn read(path: &Path) -> Result<Self, InstallError> {
-        let read =
-            || decode_verbatim(&read_bounded(path)?).map(str::to_owned).map_err(io::Error::other);
-        Ok(Self { path: path.to_owned(), text: read().map_err(InstallError::io("read", path))? })
-    }
-
-    /// Puts `text` at `destination` in this file's stead, unless the file has
-    /// changed since it was read.
-    fn replace(&self, text: &str, destination: &Path) -> Result<(), InstallError> {
-        let path = &self.path;
-        let model = path.metadata().map_err(InstallError::io("read", path))?;
-        let through_link = destination == path && path.is_symlink();
-        let target = if through_link {
-            path.canonicalize().map_err(InstallError::io("follow", path))?
-        } else {
-            destination.to_owned()
-        };
-        let temp = file::temp_like(folder_of(&target), text.as_bytes(), &model)?;
-        if !Self::read(path).is_ok_and(|now| now.text == self.text) {
-            return Err(InstallError::Contended { path: path.clone() });
-        }
-        temp.persist(&target).map_err(InstallError::writing(folder_of(&target)))?;
-        if through_link {
-            // The runtime watches only its own folder, and reloads on a removal.
-            drop(file::temp_like(folder_of(path), b"", &model));
-        }
-        if destination == path { Ok(()) } else { file::remove(path) }
-    }
-}
-
-fn folder_of(path: &Path) -> &Path {
-    path.parent().unwrap_or(path)
 }

@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
-use weir_api::{any_case, json::Object};
+use weir_api::any_case;
 
 use crate::{
     ConfigError, PLUGIN, STOCK_SHAPER,
-    json::{Entry, entries, root},
+    json::{Entry, entries, inlined, root},
 };
 
 /// Before 0.3.0 there are no chains.
@@ -50,11 +50,20 @@ struct Wrapped {
     after: String,
 }
 
-/// A config as it was before Weir.
+/// What one plugin's entry is to the installer.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Original {
-    List(String),
-    Lone { file: String, text: String },
+pub enum Role {
+    /// A stock entry that Weir can stand in for.
+    Stock,
+    /// One with `shapedSubnets`. Weir would limit traffic that it lets by.
+    SelectiveStock,
+    /// The installer's, in place of a stock entry with this text.
+    Replacement(String),
+    /// The installer's, in nobody's place.
+    Added,
+    /// An entry for Weir that is not the installer's.
+    ByHand,
+    Other,
 }
 
 /// The conflist with Weir's entry, or `None` if it is right as it is. An entry
@@ -68,13 +77,15 @@ pub fn with_weir(text: &str, stock: Stock) -> Result<Option<String>, ConfigError
         return insert(text, stock, None).map(Some);
     };
     // An entry that is right stays where it is. Other installers want to be
-    // last, and moving would start a fight with them.
+    // last, and moving would start a fight with them. Only the stock plugin
+    // cannot run behind Weir.
+    let precedes_stock = chain[position..].iter().any(|entry| entry.kind() == STOCK_SHAPER);
     let right = match stock {
         Stock::Replace => undo.replaced.is_some() || stock_entry(&chain).is_none(),
         Stock::Keep => undo.replaced.is_none(),
         Stock::Undecided => true,
     };
-    if right {
+    if right && (undo.replaced.is_some() || !precedes_stock) {
         return Ok(None);
     }
     insert(&take_out(text, &chain, position, &undo), stock, undo.wrapped).map(Some)
@@ -100,48 +111,85 @@ pub fn wrap(text: &str, file: &str) -> Result<Option<String>, ConfigError> {
     insert(&list, Stock::Keep, Some(wrapped)).map(Some)
 }
 
-/// Undoes [`with_weir`] or [`wrap`]. `None` if the text has no entry of theirs.
-pub fn without_weir(text: &str) -> Result<Option<Original>, ConfigError> {
-    let chain = entries(text)?;
-    let Some((position, undo)) = installed(&chain)? else { return Ok(None) };
-    let list = take_out(text, &chain, position, &undo);
-    Ok(Some(match (undo.wrapped, entries(&list)?.as_slice()) {
-        (Some(Wrapped { file, before, after }), [only]) => {
-            Original::Lone { file, text: format!("{before}{}{after}", &list[only.span.clone()]) }
-        }
-        // Once someone else has joined the chain, it must stay a list.
-        _ => Original::List(list),
+/// Undoes [`with_weir`]. `None` if the text has no entry of the installer's.
+pub fn without_weir(text: &str) -> Result<Option<String>, ConfigError> {
+    let chain = inlined(text)?;
+    Ok(installed(&chain)?.map(|(position, undo)| take_out(text, &chain, position, &undo)))
+}
+
+/// The name and the text of the lone config that [`wrap`] made this conflist of.
+pub fn wrapped(text: &str) -> Result<Option<(String, String)>, ConfigError> {
+    let chain = inlined(text)?;
+    let wrapped = installed(&chain)?.and_then(|(_, undo)| undo.wrapped);
+    Ok(wrapped.map(|Wrapped { file, before, after }| {
+        (file, format!("{before}{}{after}", &text[chain[0].span.clone()]))
     }))
+}
+
+/// The text of a drop-in that takes the place and the limits of the stock one in `text`.
+pub(crate) fn replacement(text: &str) -> Result<String, ConfigError> {
+    let undo = Undo { version: UNDO_VERSION, replaced: Some(text.to_owned()), wrapped: None };
+    Ok(render(Some(&Entry::lone(text)?), &undo)? + "\n")
+}
+
+/// The text of a drop-in that only calls Weir.
+pub(crate) fn own_drop_in() -> Result<String, ConfigError> {
+    Ok(render(None, &Undo { version: UNDO_VERSION, replaced: None, wrapped: None })? + "\n")
+}
+
+/// Those of a conflist's own plugins, of which it may have none.
+pub(crate) fn roles(text: &str) -> Result<Vec<Role>, ConfigError> {
+    inlined(text)?.iter().map(role).collect()
+}
+
+/// That of a drop-in. Text that is no config is another's.
+pub(crate) fn role_of(text: &str) -> Result<Role, ConfigError> {
+    Entry::lone(text).map_or(Ok(Role::Other), |entry| role(&entry))
+}
+
+fn role(entry: &Entry) -> Result<Role, ConfigError> {
+    Ok(match (entry.kind().as_str(), undo_of(entry)?) {
+        (_, Some(Undo { replaced: Some(stock), .. })) => Role::Replacement(stock),
+        (_, Some(_)) => Role::Added,
+        (PLUGIN, None) => Role::ByHand,
+        (STOCK_SHAPER, None) if is_selective(entry) => Role::SelectiveStock,
+        (STOCK_SHAPER, None) => Role::Stock,
+        _ => Role::Other,
+    })
+}
+
+fn undo_of(entry: &Entry) -> Result<Option<Undo>, ConfigError> {
+    let Some(raw) = entry.object.get_raw(UNDO_KEY).filter(|_| entry.kind() == PLUGIN) else {
+        return Ok(None);
+    };
+    let undo: Undo = serde_json::from_str(raw.get())?;
+    if undo.version != UNDO_VERSION {
+        return Err(ConfigError::EntryVersion(undo.version));
+    }
+    Ok(Some(undo))
 }
 
 fn installed(chain: &[Entry]) -> Result<Option<(usize, Undo)>, ConfigError> {
     // Position 0 is the primary plugin's.
     for (position, entry) in chain.iter().enumerate().skip(1) {
-        if let Some(raw) = entry.object.get_raw(UNDO_KEY)
-            && entry.kind() == PLUGIN
-        {
-            let undo: Undo = serde_json::from_str(raw.get())?;
-            if undo.version != UNDO_VERSION {
-                return Err(ConfigError::EntryVersion(undo.version));
-            }
+        if let Some(undo) = undo_of(entry)? {
             return Ok(Some((position, undo)));
         }
     }
     Ok(None)
 }
 
-/// The stock entry that Weir can stand in for. Weir has no `shapedSubnets`, and
-/// would limit traffic that such an entry lets by.
+fn is_selective(stock: &Entry) -> bool {
+    stock.object.get_as::<Vec<Value>>("shapedSubnets").is_some_and(|subnets| !subnets.is_empty())
+}
+
+/// The stock entry that Weir can stand in for.
 fn stock_entry<'a>(chain: &'a [Entry<'a>]) -> Option<&'a Entry<'a>> {
-    chain.iter().skip(1).find(|entry| {
-        let selective =
-            entry.object.get_as::<Vec<Value>>("shapedSubnets").is_some_and(|s| !s.is_empty());
-        entry.kind() == STOCK_SHAPER && !selective
-    })
+    chain.iter().skip(1).find(|entry| entry.kind() == STOCK_SHAPER && !is_selective(entry))
 }
 
 fn insert(text: &str, stock: Stock, wrapped: Option<Wrapped>) -> Result<String, ConfigError> {
-    check_version(&root(text)?)?;
+    check_version(text)?;
     let chain = entries(text)?;
     let old = stock_entry(&chain).filter(|_| stock == Stock::Replace);
     let replaced = old.map(|old| text[old.span.clone()].to_owned());
@@ -183,7 +231,8 @@ fn render(stock: Option<&Entry>, undo: &Undo) -> Result<String, ConfigError> {
     Ok(Value::from(entry).to_string())
 }
 
-fn check_version(list: &Object) -> Result<(), ConfigError> {
+pub(crate) fn check_version(text: &str) -> Result<(), ConfigError> {
+    let list = root(text)?;
     let mut versions: Vec<String> = list.get_as("cniVersions").unwrap_or_default();
     versions.extend(list.get_as::<String>("cniVersion"));
     if versions.iter().any(|version| CHAINING_VERSIONS.contains(&version.as_str())) {

@@ -19,6 +19,12 @@ pub enum InstallError {
     Broken { path: PathBuf, cause: String },
     #[error("cannot use {path:?}: {cause}")]
     Config { path: PathBuf, cause: ConfigError },
+    #[error(
+        "Multus's {path:?} embeds the network {}, which has no config of its own beside it; \
+         add Weir's entry to that network's plugins",
+        Quoted(.network)
+    )]
+    Embedded { path: PathBuf, network: String },
     #[error("another program kept writing {path:?} while Weir was editing it")]
     Contended { path: PathBuf },
 }
@@ -50,6 +56,10 @@ pub enum ConfigError {
     Missing(&'static str),
     #[error("its cniVersion is {}; Weir chains in 0.3.0 to 1.1.0", Quoted(.0))]
     CniVersion(String),
+    #[error("its loadOnlyInlinedPlugins is {}, and not true or false", Quoted(.0))]
+    InlinedOnly(String),
+    #[error("its name is not UTF-8")]
+    FileName,
     #[error("Weir's entry in it has format version {0}, which a later release wrote")]
     EntryVersion(u32),
 }

@@ -26,6 +26,11 @@ pub fn remove(path: &Path) -> Result<(), InstallError> {
     remove_if_exists(path).map_err(InstallError::io("remove", path))
 }
 
+/// A runtime watches only its own folder, and reloads when a file there comes and goes.
+pub fn prompt_reload(dir: &Path) {
+    drop(TempFile::write(&dir.join(TEMP_NAME), b"", |_| Ok(())));
+}
+
 pub fn temp_executable(dir: &Path, bytes: &[u8]) -> Result<TempFile, InstallError> {
     write_synced(dir, bytes, |file| file.set_permissions(fs::Permissions::from_mode(0o755)))
 }

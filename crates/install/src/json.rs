@@ -1,11 +1,11 @@
 //! Finds the plugins of a conflist in its text.
 
-use std::ops::Range;
+use std::{ops::Range, path::Path};
 
 use serde_json::{Map, Value, value::RawValue};
 use weir_api::{json::Object, text::without_bom};
 
-use crate::ConfigError;
+use crate::{ConfigError, config_file::is_list};
 
 /// A whole config. Its text is edited in place, and so still has any byte order mark.
 pub fn root(text: &str) -> Result<Object<'_>, ConfigError> {
@@ -35,6 +35,16 @@ impl<'a> Entry<'a> {
     pub fn capabilities(&self) -> Map<String, Value> {
         self.object.get_as("capabilities").unwrap_or_default()
     }
+}
+
+/// The plugins in a file of either kind.
+pub fn plugins_of<'a>(path: &Path, text: &'a str) -> Result<Vec<Entry<'a>>, ConfigError> {
+    if is_list(path) { inlined(text) } else { Ok(vec![Entry::lone(text)?]) }
+}
+
+/// A conflist's own plugins. One that leaves them all to drop-ins has no `plugins` key.
+pub fn inlined(text: &str) -> Result<Vec<Entry<'_>>, ConfigError> {
+    if root(text)?.get_raw("plugins").is_some() { entries(text) } else { Ok(Vec::new()) }
 }
 
 /// The chain, which is never empty.

@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 use serde_json::{Value, json};
-use weir_install::conflist::{Original, Stock, with_weir, without_weir, wrap};
+use weir_install::conflist::{Stock, with_weir, without_weir, wrap, wrapped};
 
 const CALICO: &str = r#"{
 	"name": "k8s-pod-network", "cniVersion": "0.3.1",
@@ -74,16 +74,21 @@ fn a_later_installer_is_neither_fought_nor_undone() {
     let text = serde_json::to_string_pretty(&list).unwrap();
     assert_eq!(with_weir(&text, Stock::Keep).unwrap(), None);
 
-    let Some(Original::List(restored)) = without_weir(&text).unwrap() else { panic!("no list") };
+    let restored = without_weir(&text).unwrap().unwrap();
     assert_eq!(plugins(&restored), [plugins(CALICO), vec![json!({"type": "istio-cni"})]].concat());
 }
 
 #[test]
-fn a_wrapper_that_another_plugin_joined_stays_a_list() {
-    let text = wrap(r#"{"cniVersion":"1.0.0","name":"n","type":"ptp"}"#, "a.conf").unwrap();
-    let text = text.unwrap().replace("\n  ]", r#",{"type":"istio-cni"}]"#);
-    let Some(Original::List(restored)) = without_weir(&text).unwrap() else { panic!("no list") };
-    assert_eq!(plugins(&restored).len(), 2);
+fn the_entry_moves_behind_a_stock_plugin_that_stays() {
+    let mut list: Value =
+        serde_json::from_str(&added(&list_of(r#"{"type":"ptp"}"#), Stock::Keep)).unwrap();
+    list["plugins"].as_array_mut().unwrap().push(json!({"type": "bandwidth"}));
+    for stock in [Stock::Keep, Stock::Undecided] {
+        let text = added(&list.to_string(), stock);
+        let kinds: Vec<_> = plugins(&text).iter().map(|plugin| plugin["type"].clone()).collect();
+        assert_eq!(kinds, ["ptp", "bandwidth", "weir"]);
+        assert_eq!(with_weir(&text, stock).unwrap(), None);
+    }
 }
 
 #[test]
@@ -147,7 +152,7 @@ proptest! {
             prop_assert_eq!(plugins(&text).iter().filter(|p| p["type"] == "weir").count(), 1);
             prop_assert_eq!(with_weir(&text, stock).unwrap(), None);
         }
-        prop_assert_eq!(without_weir(&text).unwrap(), Some(Original::List(original)));
+        prop_assert_eq!(without_weir(&text).unwrap(), Some(original));
     }
 
     #[test]
@@ -157,6 +162,6 @@ proptest! {
         prop_assert_eq!(plugins(&list).len(), 2);
         prop_assert_eq!(with_weir(&list, Stock::Replace).unwrap(), None);
         let file = "10-a.conf".to_owned();
-        prop_assert_eq!(without_weir(&list).unwrap(), Some(Original::Lone { file, text }));
+        prop_assert_eq!(wrapped(&list).unwrap(), Some((file, text)));
     }
 }

@@ -1,58 +1,24 @@
 //! Installing into real folders.
 
+mod common;
+
 use std::{
-    collections::BTreeMap,
     fs,
-    os::unix::fs::{MetadataExt, PermissionsExt, symlink},
-    path::{Path, PathBuf},
+    os::unix::fs::{PermissionsExt, symlink},
 };
 
-use tempfile::TempDir;
+use common::{chain, contents, ensure, folder, restore};
 use weir_install::{
     binary::{self, Alias, Placed},
     conf_dir::{self, Ensured},
     conflist::Stock,
     inspect,
+    restore::{Outcome, users},
 };
 
 const LIST: &str =
     r#"{"cniVersion":"1.0.0","name":"n","plugins":[{"type":"ptp"},{"type":"bandwidth"}]}"#;
-const LONE: &str = "{\"cniVersion\":\"0.3.1\",\"name\":\"n\",\"type\":\"bridge\"}\r\n";
 const PLUGIN: &str = "#!/bin/sh\n[ $CNI_COMMAND = VERSION ] && echo '{\"supportedVersions\":[]}'\n";
-
-fn folder(files: &[(&str, &str)]) -> TempDir {
-    let dir = TempDir::new().unwrap();
-    for (name, text) in files {
-        let path = dir.path().join(name);
-        fs::write(&path, text).unwrap();
-        fs::set_permissions(path, fs::Permissions::from_mode(0o640)).unwrap();
-    }
-    dir
-}
-
-/// Every entry, hidden ones too, with its mode and text.
-fn contents(dir: &Path) -> BTreeMap<PathBuf, (u32, String)> {
-    let paths = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
-    paths
-        .map(|path| {
-            let mode = path.symlink_metadata().unwrap().mode();
-            let text = fs::read_to_string(&path).unwrap_or_default();
-            (path, (mode, text))
-        })
-        .collect()
-}
-
-fn chain(dir: &Path) -> Vec<String> {
-    inspect(dir).unwrap().unwrap().plugins.into_iter().map(|plugin| plugin.kind).collect()
-}
-
-fn ensure(dir: &Path) -> Ensured {
-    conf_dir::ensure(dir, Stock::Replace).unwrap()
-}
-
-fn restore(dir: &Path) -> Vec<PathBuf> {
-    conf_dir::restore(dir).unwrap().into_iter().map(Result::unwrap).collect()
-}
 
 #[test]
 fn only_the_active_file_changes_and_it_is_restored() {
@@ -66,12 +32,12 @@ fn only_the_active_file_changes_and_it_is_restored() {
     assert_eq!(ensure(dir), Ensured::Present(active.clone()));
     assert_eq!(chain(dir), ["ptp", "weir"]);
     assert!(inspect(dir).unwrap().unwrap().weir().unwrap().bandwidth_capability);
-    assert_eq!(conf_dir::users(dir).unwrap(), std::slice::from_ref(&active));
+    assert_eq!(users(dir).unwrap(), std::slice::from_ref(&active));
     let mut during = contents(dir);
     during.get_mut(&active).unwrap().1 = LIST.into();
     assert_eq!(during, before);
 
-    assert_eq!(restore(dir), [active]);
+    assert_eq!(restore(dir), [Outcome::Restored(active)]);
     assert_eq!(contents(dir), before);
 }
 
@@ -94,33 +60,17 @@ fn a_rewritten_or_outranked_file_gets_the_entry_again() {
 }
 
 #[test]
-fn a_lone_config_is_wrapped_and_unwrapped() {
-    for files in [
-        &[("10-a.conf", LONE)][..],
-        &[("10-a.json", LONE), ("20-b.conflist", LIST)],
-        &[("10-a.conf", LONE), ("10-a.conflist", LIST)],
-    ] {
-        let temp = folder(files);
-        let before = contents(temp.path());
-        ensure(temp.path());
-        assert_eq!(chain(temp.path()), ["bridge", "weir"]);
-        restore(temp.path());
-        assert_eq!(contents(temp.path()), before);
-    }
-}
-
-#[test]
-fn a_lone_config_that_returns_replaces_its_wrapper() {
-    let temp = folder(&[("10-a.conf", LONE)]);
-    let (dir, lone) = (temp.path(), temp.path().join("10-a.conf"));
+fn a_config_that_cilium_has_set_aside_or_copied_loses_the_entry() {
+    let temp = folder(&[("10-a.conflist", LIST)]);
+    let dir = temp.path();
     ensure(dir);
-    fs::write(&lone, LONE.replace("bridge", "ptp")).unwrap();
-    assert_eq!(ensure(dir), Ensured::Written(dir.join("10-a.conflist")));
-    assert_eq!(chain(dir), ["ptp", "weir"]);
+    let (aside, copy) = (dir.join("10-a.conflist.cilium_bak"), dir.join("05-cilium.conflist"));
+    fs::rename(dir.join("10-a.conflist"), &aside).unwrap();
+    assert_eq!(users(dir).unwrap(), std::slice::from_ref(&aside));
+    fs::copy(&aside, &copy).unwrap();
 
-    fs::write(&lone, LONE.replace("bridge", "macvlan")).unwrap();
-    restore(dir);
-    assert_eq!((chain(dir), contents(dir).len()), (vec!["macvlan".into()], 1));
+    assert_eq!(restore(dir), [aside, copy].map(Outcome::Restored));
+    assert!(contents(dir).values().all(|(_, text)| text == LIST));
 }
 
 #[test]
