@@ -6,6 +6,7 @@ mod cni;
 mod evidence;
 mod ipam;
 mod kernel;
+mod leftovers;
 mod limits;
 
 use serde::Serialize;
@@ -46,7 +47,7 @@ impl Check {
             Self::Kernel => vec![kernel::features(evidence)],
             Self::Bpffs => vec![kernel::bpffs(evidence)],
             Self::Binary => cni::binary(evidence),
-            Self::Conflist => vec![cni::conflist(evidence)],
+            Self::Conflist => cni::conflist(evidence),
             Self::Multus => cni::multus(evidence),
             Self::Shapers => cni::shapers(evidence),
             Self::Ipam => ipam::host_local(evidence),

@@ -10,7 +10,11 @@ const BIN_DIR: &str = "/run/rig/bin";
 const CONFLIST: &str = "/run/rig/net.d/10-test.conflist";
 
 pub fn cases() -> Vec<Case> {
-    vec![case!(finds_each_fault_of_an_installation), case!(finds_each_fault_of_a_running_node)]
+    vec![
+        case!(finds_each_fault_of_an_installation),
+        case!(finds_each_fault_of_a_running_node),
+        case!(finds_each_conflict_in_the_conf_dir).host_only(),
+    ]
 }
 
 fn write_chain(path: &str, plugins: impl IntoIterator<Item = Value>) -> Result<()> {
@@ -168,4 +172,46 @@ fn finds_each_fault_of_a_running_node() -> Result<()> {
     node.del(&Conflist::chained(), &mut pod)?;
     node.start_agent_with(Agent(isolated))?;
     ensure_finds(&[("failed", "bpffs", "private")]).map(drop)
+}
+
+fn finds_each_conflict_in_the_conf_dir() -> Result<()> {
+    let _node = installed()?;
+    let finds = |expected: &[_]| ensure_finds_by(weirctl("doctor --skip agent,kernel"), expected);
+    let write = |name: &str, config: Value| fs::write(in_conf_dir(name), config.to_string());
+    let ptp = || conflist::ptp(conflist::ipam());
+
+    fs::create_dir(in_conf_dir("test"))?;
+    write("test/20-limit.conf", conflist::bandwidth())?;
+    let after_weir = "test/20-limit.conf calls the stock bandwidth plugin after Weir";
+    finds(&[("failed", "shapers", after_weir)])?;
+    // The same, in the network that Multus calls.
+    let multus = json!({"cniVersion": "1.0.0", "name": "multus", "type": "multus-shim",
+        "capabilities": {"bandwidth": true}, "clusterNetwork": "/host/10-test.conflist"});
+    write("00-multus.conf", multus)?;
+    finds(&[("failed", "shapers", after_weir)])?;
+    fs::rename(in_conf_dir("00-multus.conf"), in_conf_dir("00-multus.conf.cilium_bak"))?;
+    fs::write(in_conf_dir("test/20-limit.conf"), "{")?;
+    finds(&[
+        ("failed", "conflist", "20-limit.conf"),
+        ("warning", "conflist", "00-multus.conf.cilium_bak aside, so Multus is not called"),
+    ])?;
+    fs::remove_file(in_conf_dir("00-multus.conf.cilium_bak"))?;
+
+    write_chain(CONFLIST, [ptp()])?;
+    write("test/20-limit.conf", conflist::weir())?;
+    finds(&[("warning", "conflist", "only the drop-in")])?;
+    write("test/10-main.conf", ptp())?;
+    write("10-test.conflist", json!({"cniVersion": "1.0.0", "name": "test"}))?;
+    finds(&[])?;
+
+    write("05-lone.conf", json!({"cniVersion": "1.0.0", "name": "lone", "type": "ptp"}))?;
+    let args = format!("install --cni-bin-dir {BIN_DIR} --cni-conf-dir /run/rig/net.d");
+    command(binary("weir-agent"), &args).text()?;
+    finds(&[])?;
+    fs::remove_file(in_conf_dir("05-lone.conf"))?;
+    finds(&[("failed", "conflist", "has since changed or gone")]).map(drop)
+}
+
+fn in_conf_dir(name: &str) -> String {
+    format!("/run/rig/net.d/{name}")
 }

@@ -1,7 +1,9 @@
 //! The plugin's file, and the configs that call it.
 
-use std::{fs, path::PathBuf};
-use weir_net::link;
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use weir_api::{
     node_config::Mode,
@@ -10,11 +12,12 @@ use weir_api::{
     status::LimitSource,
 };
 use weir_install::{ActiveConfig, PLUGIN, STOCK_SHAPER};
-use weir_net::netlink::Netlink;
+use weir_net::{link, netlink::Netlink};
 
 use super::{
     Evidence, Finding,
     evidence::{PluginEntry, entries_in},
+    leftovers,
 };
 
 const INSTALL: &str = "Run `weir-agent install`, or restart the agent's pod. If the runtime uses \
@@ -35,7 +38,14 @@ pub fn binary(evidence: &Evidence) -> Vec<Finding> {
     Finding::skipped("no bin dir is known").unless(evidence.bin_dirs.iter().map(check).collect())
 }
 
-pub fn conflist(evidence: &Evidence) -> Finding {
+pub fn conflist(evidence: &Evidence) -> Vec<Finding> {
+    let mut findings = vec![active_config(evidence)];
+    findings.extend(leftovers::stale_copies(evidence));
+    findings.extend(leftovers::set_aside_by_cilium(evidence));
+    findings
+}
+
+fn active_config(evidence: &Evidence) -> Finding {
     let active = match weir_install::inspect(&evidence.conf_dir) {
         Ok(Some(active)) => active,
         _ if !evidence.wants_conflist => return Finding::skipped("installed with --no-conflist"),
@@ -46,24 +56,45 @@ pub fn conflist(evidence: &Evidence) -> Finding {
             return Finding::failed(detail, remedy);
         }
         Err(error) => {
-            return Finding::failed(error, "Repair the file; the runtime cannot use it either.");
+            return Finding::failed(error, "Repair the file; a runtime that reads it fails too.");
         }
     };
     let shown = active.path.display();
-    match chain(evidence, &active).iter().find(|entry| is_weir(evidence, entry)) {
-        Some(entry) if entry.has_bandwidth_capability => Finding::ok(format!("{shown} calls Weir")),
-        Some(_) => Finding::failed(
+    let chain = chain(evidence, &active);
+    let calls: Vec<&Call> = chain.iter().filter(|call| is_weir(evidence, &call.entry)).collect();
+    let Some(first) = calls.first() else {
+        let detail = format!("{shown} is the active config, and does not call Weir");
+        return match (evidence.wants_conflist, active.is_generated) {
+            (false, _) => Finding::skipped("installed with --no-conflist"),
+            (true, true) => Finding::failed(
+                detail,
+                "Run `weir-agent install`, and then restart Multus on this node, so that it \
+                 embeds the primary network's config anew.",
+            ),
+            (true, false) => Finding::failed(
+                detail,
+                &format!("{INSTALL} Cilium removes the entry unless it has cni.exclusive=false."),
+            ),
+        };
+    };
+    let file = first.file.display();
+    if !calls.iter().any(|call| call.entry.has_bandwidth_capability) {
+        return Finding::failed(
             format!(
-                "Weir's entry in {shown} lacks the bandwidth capability, so the runtime sends it no limits"
+                "Weir's entry in {file} lacks the bandwidth capability, so the runtime sends it no limits"
             ),
             DECLARE,
-        ),
-        None if !evidence.wants_conflist => Finding::skipped("installed with --no-conflist"),
-        None => Finding::failed(
-            format!("{shown} is the active config, and does not call Weir"),
-            &format!("{INSTALL} Cilium removes the entry unless it has cni.exclusive=false."),
-        ),
+        );
     }
+    // Where even the primary plugin is in a drop-in, the runtime is known to read them.
+    if calls.iter().all(|call| call.is_drop_in) && !chain[0].is_drop_in {
+        return Finding::warning(
+            format!("only the drop-in {file} calls Weir, and runtimes before libcni 1.3 ignore it"),
+            "With such a runtime, remove any drop-in of the stock bandwidth plugin, which Weir has to \
+             follow, and run `weir-agent install`.",
+        );
+    }
+    Finding::ok(format!("{shown} calls Weir"))
 }
 
 pub fn multus(evidence: &Evidence) -> Vec<Finding> {
@@ -116,18 +147,12 @@ fn misses_annotation(evidence: &Evidence, record: &Record) -> bool {
 }
 
 pub fn shapers(evidence: &Evidence) -> Vec<Finding> {
-    if evidence.mode() == Mode::Observe || !evidence.config.standard_annotations {
-        return vec![Finding::skipped("Weir leaves the standard annotations to others here")];
-    }
-    let mut findings = Vec::new();
-    if let Ok(Some(active)) = weir_install::inspect(&evidence.conf_dir)
-        && (chain(evidence, &active).iter())
-            .any(|entry| entry.kind == STOCK_SHAPER && !is_weir(evidence, entry))
-    {
-        findings.push(Finding::failed(
-            format!("{} calls the stock bandwidth plugin too", active.path.display()),
-            "Remove its entry, or have `weir-agent install` take it over.",
-        ));
+    let is_left_to_others =
+        evidence.mode() == Mode::Observe || !evidence.config.standard_annotations;
+    let mut findings = stock_plugins(evidence, is_left_to_others);
+    if is_left_to_others {
+        return Finding::skipped("Weir leaves the standard annotations to others here")
+            .unless(findings);
     }
     let links = Netlink::open().and_then(|host| link::list(&host)).unwrap_or_default();
     let ifbs =
@@ -149,17 +174,65 @@ pub fn shapers(evidence: &Evidence) -> Vec<Finding> {
     Finding::ok("no other shaper found").unless(findings)
 }
 
-/// The entries that a pod's first interface goes through.
-fn chain(evidence: &Evidence, active: &ActiveConfig) -> Vec<PluginEntry> {
-    let mut entries = entries_in(&active.path);
-    let named = entries.iter().find_map(|entry| entry.cluster_network.as_deref());
-    if let Some(named) = named.filter(|_| active.is_multus()).map(PathBuf::from) {
-        // The path is as Multus's container sees it, or else a network's name.
-        let configs = evidence.configs();
-        let by_file = configs.iter().find(|path| path.file_name() == named.file_name());
-        entries.extend(by_file.or(configs.get(1)).into_iter().flat_map(|path| entries_in(path)));
+fn stock_plugins(evidence: &Evidence, is_left_to_others: bool) -> Vec<Finding> {
+    let Ok(Some(active)) = weir_install::inspect(&evidence.conf_dir) else { return Vec::new() };
+    let (mut findings, mut is_after_weir) = (Vec::new(), false);
+    for Call { file, entry, .. } in chain(evidence, &active) {
+        let file = file.display();
+        if is_weir(evidence, &entry) {
+            is_after_weir = true;
+        } else if entry.kind == STOCK_SHAPER && is_after_weir {
+            findings.push(Finding::failed(
+                format!("{file} calls the stock bandwidth plugin after Weir, so a pod that both limit cannot start"),
+                "Remove its entry, or move Weir's behind it. `weir-agent install` moves only the \
+                 entries that it wrote.",
+            ));
+        } else if entry.kind == STOCK_SHAPER && !is_left_to_others {
+            findings.push(Finding::failed(
+                format!("{file} calls the stock bandwidth plugin too"),
+                "Remove its entry, or have `weir-agent install` take it over.",
+            ));
+        }
     }
-    entries
+    findings
+}
+
+/// One plugin that a pod's first interface goes through.
+struct Call {
+    file: PathBuf,
+    is_drop_in: bool,
+    entry: PluginEntry,
+}
+
+/// The calls for a pod's first interface, in the order in which they are made.
+fn chain(evidence: &Evidence, active: &ActiveConfig) -> Vec<Call> {
+    let mut chain = Vec::new();
+    for call in calls_of(&active.path) {
+        let named = call.entry.cluster_network.as_deref().filter(|_| call.entry.is_multus());
+        let delegate = named.and_then(|named| multus_primary(evidence, active, Path::new(named)));
+        chain.push(call);
+        chain.extend(delegate.iter().flat_map(|path| calls_of(path)));
+    }
+    chain
+}
+
+fn calls_of(config: &Path) -> Vec<Call> {
+    let mut files = vec![config.to_owned()];
+    files.extend(weir_install::drop_ins(config).unwrap_or_default());
+    let mut calls = Vec::new();
+    for file in files {
+        for entry in entries_in(&file) {
+            calls.push(Call { file: file.clone(), is_drop_in: file != config, entry });
+        }
+    }
+    calls
+}
+
+/// `named` is a path as Multus's container sees it, or else a network's name.
+fn multus_primary(evidence: &Evidence, active: &ActiveConfig, named: &Path) -> Option<PathBuf> {
+    let mut configs = evidence.configs();
+    configs.retain(|it| *it != active.path && !entries_in(it).iter().any(PluginEntry::is_multus));
+    configs.iter().find(|path| path.file_name() == named.file_name()).or(configs.first()).cloned()
 }
 
 /// Weir may answer to the stock plugin's name.

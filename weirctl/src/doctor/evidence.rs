@@ -88,6 +88,12 @@ pub struct PluginEntry {
     pub cluster_network: Option<String>,
 }
 
+impl PluginEntry {
+    pub fn is_multus(&self) -> bool {
+        matches!(self.kind.as_str(), "multus" | "multus-shim")
+    }
+}
+
 /// Every plugin's entry in a config file, those that Multus embeds included.
 pub fn entries_in(path: &Path) -> Vec<PluginEntry> {
     parse_entries(&store::read_bounded(path).unwrap_or_default())

@@ -24,7 +24,11 @@ pub fn host_local(evidence: &Evidence) -> Vec<Finding> {
             users.insert(format!("the network {name}"));
         }
     }
-    for path in evidence.configs() {
+    let mut paths = evidence.configs();
+    for config in evidence.configs() {
+        paths.extend(weir_install::drop_ins(&config).unwrap_or_default());
+    }
+    for path in paths {
         let is_user =
             |entry: &PluginEntry| entry.is_bond && entry.ipam_kind.as_deref() == Some(HOST_LOCAL);
         if entries_in(&path).iter().any(is_user) {
