@@ -17,6 +17,10 @@ pub struct Dirs {
     /// The folder for pinned maps and links, on the host's BPF file system
     #[arg(long, env = "WEIR_BPF_DIR", default_value = paths::DEFAULT_BPF_DIR, value_name = "DIR")]
     pub bpf_dir: PathBuf,
+    /// A folder of pods' network namespaces, besides /run/netns and /run/docker/netns; repeat
+    /// it, or separate several with colons
+    #[arg(long = "netns-dir", env = "WEIR_NETNS_DIR", value_delimiter = ':', value_name = "DIR")]
+    pub netns_dirs: Vec<PathBuf>,
 }
 
 impl Dirs {

@@ -1,11 +1,12 @@
 //! What the agent asks of the API server, and what ADD does when that lags or fails.
 
-use std::{collections::BTreeSet, thread, time::Instant};
+use std::{collections::BTreeSet, fs, thread, time::Instant};
 
 use weir_api::{protocol::Request, rate::Rate, status::LimitSource};
 use weir_tests::{
     api_server::{ApiRequest, ApiServer, Fault, NODE, Resource, Verb},
     prelude::*,
+    sandbox,
 };
 
 const CAP: &str = "weir/max-egress-bandwidth";
@@ -24,6 +25,7 @@ pub fn cases() -> Vec<Case> {
         case!(add_has_its_cap_before_the_first_list),
         case!(add_waits_little_for_an_unknown_pod_and_once_for_a_silent_server),
         case!(a_bad_value_gives_its_pod_an_event),
+        case!(a_pod_is_adopted_from_a_folder_that_a_flag_names),
         case!(the_taint_goes_and_others_stay),
     ];
     cases.map(Case::host_only).into()
@@ -335,4 +337,25 @@ fn the_taint_goes_and_others_stay() -> Result<()> {
     });
     ensure!(patch.body == wanted, "{patch:?}");
     Ok(())
+}
+
+/// As with containerd's `netns_mounts_under_state_dir`.
+fn a_pod_is_adopted_from_a_folder_that_a_flag_names() -> Result<()> {
+    let (api, node) = (ApiServer::start()?, Node::new()?);
+    let mut pod = Pod::new("web")?.annotation(EGRESS, "3M");
+    node.add(&Conflist::new([conflist::ptp(conflist::ipam())]), &mut pod)?;
+    api.put_pod(&pod);
+    let folder = sandbox::scratch("netns");
+    fs::create_dir(&folder)?;
+    fs::write(folder.join("web"), "")?;
+    sandbox::bind(pod.path(), folder.join("web"))?;
+    pod.remove()?;
+
+    let folders = format!("/run/absent:{}", folder.display());
+    node.start_agent_with(api.agent().env("WEIR_NETNS_DIR", &folders))?;
+    eventually("the pod is limited", || {
+        let row = &node.weirctl_json("list")?["attachments"][0];
+        ensure!(row["egress"]["enforced"] == true, "{row}");
+        Ok(())
+    })
 }

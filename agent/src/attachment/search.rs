@@ -6,7 +6,7 @@
 //! where it does not, as behind a bridge. gVisor takes the addresses off its link, so
 //! there the last resort is the MAC address that the host knows for the pod's address.
 
-use std::{net::IpAddr, thread, time::Duration};
+use std::{net::IpAddr, path::PathBuf, thread, time::Duration};
 
 use anyhow::Result;
 use tracing::debug;
@@ -54,9 +54,9 @@ pub struct Search(pub Vec<Candidate>);
 
 impl Search {
     /// Looks in every mounted namespace but those in `skipped`.
-    pub fn run(host: &Netlink, mut skipped: Vec<NetnsCookie>) -> Self {
+    pub fn run(host: &Netlink, folders: &[PathBuf], mut skipped: Vec<NetnsCookie>) -> Self {
         let mut search = Self(Vec::new());
-        for (path, netns, cookie) in presence::open_all(presence::mounted()) {
+        for (path, netns, cookie) in presence::open_all(presence::mounted(folders)) {
             if !skipped.contains(&cookie) {
                 skipped.push(cookie);
                 let added = search.add(host, &netns, &NetnsRef { path, cookie });
@@ -132,7 +132,7 @@ impl Search {
             [only] => only,
             [] => {
                 return Err(format!(
-                    "no namespace in /run/netns or /run/docker/netns has {address}"
+                    "no namespace in /run/netns, /run/docker/netns or a --netns-dir has {address}"
                 ));
             }
             _ => return Err(format!("{} namespaces have {address}", holders.len())),

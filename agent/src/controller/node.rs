@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
+    path::PathBuf,
     sync::Arc,
 };
 
@@ -69,6 +70,7 @@ pub struct Node {
     bonds: BondManager,
     takeover: Takeover,
     run_dir: RunDir,
+    netns_dirs: Vec<PathBuf>,
     link_records: LinkRecords,
     counters: CounterMaps,
     link_counters: Arc<LinkCounters>,
@@ -90,6 +92,7 @@ impl Node {
             takeover: Takeover::load(&dirs.run()),
             link_records: LinkRecords::of(&dirs.run()),
             run_dir: dirs.run(),
+            netns_dirs: dirs.netns_dirs.clone(),
             counters: CounterMaps::open(&dirs.bpf())?,
             link_counters,
             escapes: BTreeMap::new(),
@@ -363,7 +366,7 @@ impl Backend for Node {
     ) -> Vec<Result<Candidate, String>> {
         let host = &self.host.netlink;
         claimed.extend(self.host.netns.cookie());
-        Search::run(host, claimed).find_all(host, addresses)
+        Search::run(host, &self.netns_dirs, claimed).find_all(host, addresses)
     }
 
     fn note_interface(&self, record: &Record, index: IfIndex) -> Result<()> {

@@ -46,7 +46,7 @@ pub fn locate(wanted: &NetnsRef, links: Option<&LinkRecord>) -> Result<Presence>
     if links.is_some() && suspects.is_empty() {
         return Ok(Presence::Gone);
     }
-    for (_, netns, cookie) in open_all(siblings(&wanted.path).chain(mounted())) {
+    for (_, netns, cookie) in open_all(siblings(&wanted.path).chain(mounted(&[]))) {
         if cookie == wanted.cookie {
             return Ok(Presence::Here(netns));
         }
@@ -61,9 +61,9 @@ fn files_in(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
-/// The files in the runtimes' [`FOLDERS`].
-pub fn mounted() -> impl Iterator<Item = PathBuf> {
-    FOLDERS.iter().flat_map(|folder| files_in(Path::new(folder)))
+/// The files in the runtimes' [`FOLDERS`], and in `more`.
+pub fn mounted(more: &[PathBuf]) -> impl Iterator<Item = PathBuf> {
+    FOLDERS.iter().map(Path::new).chain(more.iter().map(PathBuf::as_path)).flat_map(files_in)
 }
 
 /// The paths that the same runtime would give other namespaces.
