@@ -19,6 +19,7 @@ pub fn cases() -> Vec<Case> {
     vec![
         case!(cnitool_drives_a_conflist).host_only().needs(Need::Tool("cnitool")),
         case!(promtool_accepts_the_metrics).host_only().needs(Need::Tool("promtool")),
+        case!(an_agent_that_is_down_is_alerted_on).host_only().needs(Need::Tool("promtool")),
         case!(prometheus_rate_agrees_with_bytes_received)
             .host_only()
             .needs(Need::Tool("prometheus")),
@@ -73,6 +74,16 @@ fn promtool_accepts_the_metrics() -> Result<()> {
     let text = node.metrics()?.text;
     let checked = Command::new("promtool").args(["check", "metrics"]).feed(text.as_bytes())?;
     ensure!(checked.status.success(), "{}", String::from_utf8_lossy(&checked.stderr));
+    Ok(())
+}
+
+fn an_agent_that_is_down_is_alerted_on() -> Result<()> {
+    let (rules, tests) = (scratch("alerts.yaml"), scratch("tests.yaml"));
+    fs::write(rules, include_str!("../../deploy/helm/weir/files/alerts.yaml"))?;
+    fs::write(&tests, include_str!("alerts_test.yaml"))?;
+    let output = Command::new("promtool").args(["test", "rules"]).arg(tests).output()?;
+    let said = [output.stdout, output.stderr].concat();
+    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&said));
     Ok(())
 }
 

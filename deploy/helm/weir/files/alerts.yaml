@@ -1,13 +1,28 @@
 groups:
   - name: weir
     rules:
+      # A target is Weir's if it has the agent's port, or has served Weir's metrics. That is
+      # forgotten after an hour, by when the alert itself is the evidence.
       - alert: WeirAgentDown
-        expr: up == 0 and on (job, instance) last_over_time(weir_build_info[1h])
+        expr: |
+          up == 0 and on (job, instance) (
+            up{instance=~".+:9718"}
+            or last_over_time(weir_build_info[1h])
+            or ALERTS{alertname="WeirAgentDown"}
+          )
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: Weir's agent at {{ $labels.instance }} does not answer.
           description: Running pods keep their limits. New pods get none, and bonded pods cannot start.
+      # A pod whose init container fails may be no target at all. This needs kube-state-metrics.
+      - alert: WeirAgentUnavailable
+        expr: kube_daemonset_status_number_unavailable{daemonset=~".*weir.*"} > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: The DaemonSet {{ $labels.namespace }}/{{ $labels.daemonset }} has no ready pod on {{ $value }} of its nodes.
+          description: The logs of those pods say why. The `install` container fails on a kernel that cannot run Weir.
       - alert: WeirLimitNotEnforced
         expr: weir_pod_limit_enforced == 0 unless on (instance) (weir_agent_enforcing == 0 or weir_agent_bypass == 1)
         for: 5m
