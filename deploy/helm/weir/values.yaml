@@ -70,9 +70,11 @@ uninstall:
 paths:
   stateDir: /var/lib/weir
   bpffs: /sys/fs/bpf
+  # Where the runtime mounts pods' network namespaces.
   netns: /var/run/netns
 
-# For runtimes that name a pod's network namespace as /proc/PID/ns/net, as cri-dockerd does.
+# For runtimes that name a pod's network namespace as /proc/PID/ns/net, as cri-dockerd does. It also
+# mounts /var/run/docker/netns, where the agent finds Docker's running pods.
 hostPID: false
 # Lets the agent mount the BPF file system on a node that has none.
 privileged: false

@@ -23,7 +23,37 @@ const PRESETS: [(&str, &str, &str); 9] = [
 ];
 
 fn template(values: &str) -> Result<String> {
-    Command::new("helm").args(["template", "weir", "--set", values]).arg(packaged(".tgz")?).text()
+    template_for("1.34.0", values)
+}
+
+fn template_for(kubernetes: &str, values: &str) -> Result<String> {
+    let args = ["template", "weir", "--kube-version", kubernetes, "--set", values];
+    Command::new("helm").args(args).arg(packaged(".tgz")?).text()
+}
+
+/// Of the agent's two containers, and of each hook's one.
+fn every_container_on_the_node_is_free_of_apparmor() -> Result<()> {
+    let annotation = "container.apparmor.security.beta.kubernetes.io";
+    let old = template_for("1.29.9-eks-1", "podAnnotations.team=net")?;
+    for container in ["install", "agent", "check", "cleanup"] {
+        ensure!(old.contains(&format!("{annotation}/{container}: unconfined")), "{old}");
+    }
+    ensure!(old.contains("team: net") && !old.contains("appArmorProfile"), "{old}");
+    let new = template_for("1.30.0", "podAnnotations.team=net")?;
+    ensure!(new.matches("appArmorProfile").count() == 4 && !new.contains(annotation), "{new}");
+    Ok(())
+}
+
+fn each_folder_of_namespaces_is_mounted_and_searched() -> Result<()> {
+    let text = template("paths.netns=/run/containerd/netns,hostPID=true")?;
+    let searched = r#"WEIR_NETNS_DIR, value: "/run/containerd/netns:/var/run/docker/netns""#;
+    ensure!(text.matches(searched).count() == 4, "{text}");
+    for folder in ["/run/containerd/netns", "/var/run/docker/netns"] {
+        let mount = format!("mountPath: \"{folder}\", mountPropagation: HostToContainer");
+        ensure!(text.matches(&mount).count() == 4, "{text}");
+        ensure!(text.matches(&format!("{{path: \"{folder}\"")).count() == 3, "{text}");
+    }
+    Ok(())
 }
 
 pub fn render() -> Result<()> {
@@ -42,6 +72,10 @@ pub fn render() -> Result<()> {
     let text = template("metrics.podMonitor.enabled=true,metrics.alerts.enabled=true")?;
     ensure!(text.contains("honorLabels: true") && text.contains("alert: Weir"), "{text}");
     ensure!(!text.contains("prometheus.io/scrape"), "the agent would be scraped twice");
+    let text = template("metrics.alerts.enabled=true,metrics.port=9999")?;
+    ensure!(text.contains(".+:9999") && !text.contains("9718"), "the alerts miss the port");
+    every_container_on_the_node_is_free_of_apparmor()?;
+    each_folder_of_namespaces_is_mounted_and_searched()?;
 
     for (values, message) in [
         ("preset=k4s", "use one of"),

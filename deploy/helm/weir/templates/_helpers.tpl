@@ -38,6 +38,11 @@ app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
 {{- concat $node.binDirs (ternary (list $node.confDir) list $node.conflist) | uniq | toYaml -}}
 {{- end }}
 
+{{/* The folders of pods' network namespaces, as a YAML list. Docker has one of its own. */}}
+{{- define "weir.netnsDirs" -}}
+{{- concat (list .Values.paths.netns) (ternary (list "/var/run/docker/netns") list .Values.hostPID) | uniq | toYaml -}}
+{{- end }}
+
 {{- define "weir.cniArgs" -}}
 {{- $node := include "weir.node" . | fromYaml -}}
 {{- range $node.binDirs -}}
@@ -65,6 +70,7 @@ affinity: {{ toJson .Values.affinity }}
 {{- define "weir.dirsEnv" -}}
 - {name: WEIR_STATE_DIR, value: {{ quote .Values.paths.stateDir }}}
 - {name: WEIR_BPF_DIR, value: {{ printf "%s/weir" .Values.paths.bpffs | quote }}}
+- {name: WEIR_NETNS_DIR, value: {{ include "weir.netnsDirs" . | fromYamlArray | join ":" | quote }}}
 - {name: WEIR_LOG, value: {{ quote .Values.logLevel }}}
 {{- end }}
 
@@ -96,6 +102,20 @@ appArmorProfile: {type: Unconfined}
 {{- end }}
 {{- end }}
 
+{{/*
+The runtime's AppArmor profile forbids writing under /sys/fs/bpf. Before Kubernetes 1.30, only an
+annotation lifts it. Takes (list $ containers), and gives the annotations as YAML.
+*/}}
+{{- define "weir.appArmorAnnotations" -}}
+{{- $annotations := dict -}}
+{{- if semverCompare "<1.30-0" (first .).Capabilities.KubeVersion.Version -}}
+{{- range last . -}}
+{{- $_ := set $annotations (printf "container.apparmor.security.beta.kubernetes.io/%s" .) "unconfined" -}}
+{{- end -}}
+{{- end -}}
+{{- toYaml $annotations -}}
+{{- end }}
+
 {{- define "weir.noPrivileges" -}}
 runAsNonRoot: true
 runAsUser: 65534
@@ -110,9 +130,9 @@ seccompProfile: {type: RuntimeDefault}
 - name: bpffs
   mountPath: {{ quote .Values.paths.bpffs }}
   mountPropagation: {{ ternary "Bidirectional" "HostToContainer" .Values.privileged }}
-- name: netns
-  mountPath: {{ quote .Values.paths.netns }}
-  mountPropagation: HostToContainer
+{{- range $index, $dir := include "weir.netnsDirs" . | fromYamlArray }}
+- {name: netns{{ with $index }}-{{ . }}{{ end }}, mountPath: {{ quote $dir }}, mountPropagation: HostToContainer}
+{{- end }}
 {{- range $index, $dir := include "weir.cniDirs" . | fromYamlArray }}
 - {name: cni-{{ $index }}, mountPath: {{ quote $dir }}}
 {{- end }}
@@ -120,7 +140,9 @@ seccompProfile: {type: RuntimeDefault}
 
 {{- define "weir.nodeVolumes" -}}
 - {name: bpffs, hostPath: {path: {{ quote .Values.paths.bpffs }}, type: Directory}}
-- {name: netns, hostPath: {path: {{ quote .Values.paths.netns }}, type: DirectoryOrCreate}}
+{{- range $index, $dir := include "weir.netnsDirs" . | fromYamlArray }}
+- {name: netns{{ with $index }}-{{ . }}{{ end }}, hostPath: {path: {{ quote $dir }}, type: DirectoryOrCreate}}
+{{- end }}
 {{- range $index, $dir := include "weir.cniDirs" . | fromYamlArray }}
 - {name: cni-{{ $index }}, hostPath: {path: {{ quote $dir }}, type: DirectoryOrCreate}}
 {{- end }}

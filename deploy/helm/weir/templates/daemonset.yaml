@@ -20,7 +20,8 @@ spec:
         prometheus.io/scrape: "true"
         prometheus.io/port: {{ quote .Values.metrics.port }}
         {{- end }}
-        {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
+        {{- $appArmor := include "weir.appArmorAnnotations" (list . (list "install" "agent")) | fromYaml }}
+        {{- with merge dict (.Values.podAnnotations | default dict) $appArmor }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
       {{- include "weir.pod" . | nindent 6 }}
       tolerations: {{ toJson .Values.tolerations }}

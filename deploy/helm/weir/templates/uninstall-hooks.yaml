@@ -54,6 +54,7 @@ spec:
   template:
     metadata:
       labels: {{- include "weir.labels" (list $ $round) | nindent 8 }}
+      annotations: {{- include "weir.appArmorAnnotations" (list $ (list $round)) | nindent 8 }}
     spec:
       {{- include "weir.pod" $ | nindent 6 }}
       tolerations: {{ toJson $.Values.tolerations }}
