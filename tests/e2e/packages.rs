@@ -17,11 +17,13 @@ use weir_tests::{
 use crate::install::plugin_types;
 
 const UNIT: &str = "/usr/lib/systemd/system/weir-agent.service";
+const ENABLED: &str = "etc/systemd/system/multi-user.target.wants/weir-agent.service";
 
 pub fn cases() -> Vec<Case> {
     vec![
         case!(the_deb_limits_a_pod_and_leaves_nothing).cluster(),
         case!(the_deb_enables_its_service_unless_upgraded).cluster(),
+        case!(the_deb_enables_its_service_in_an_image).cluster(),
         case!(cargo_install_limits_a_pod).cluster(),
         case!(the_tarballs_plugin_needs_no_libc).cluster(),
     ]
@@ -106,30 +108,52 @@ fn the_deb_limits_a_pod_and_leaves_nothing() -> Result<()> {
     Ok(())
 }
 
-/// No systemd runs in the sandbox, so its two commands only note their arguments.
+/// No systemd runs in the sandbox, so the commands that need one only note their arguments.
 fn the_deb_enables_its_service_unless_upgraded() -> Result<()> {
     let install = format!("--install {}", deb_to_install()?.display());
     let (tools, calls) = (scratch("tools"), scratch("calls"));
     fs::create_dir_all("/run/systemd/system")?;
     fs::create_dir(&tools)?;
     for tool in ["systemctl", "deb-systemd-invoke"].map(|name| tools.join(name)) {
-        fs::write(&tool, format!("#!/bin/sh\necho \"$1\" >> {}\n", calls.display()))?;
+        let offline = r#"case $1 in --root=*) exec /bin/systemctl "$@" ;; esac"#;
+        fs::write(&tool, format!("#!/bin/sh\n{offline}\necho \"$1\" >> {}\n", calls.display()))?;
         fs::set_permissions(tool, fs::Permissions::from_mode(0o755))?;
     }
-    // The agent never runs, so there is no state dir to tell these apart by.
-    let steps: [(&str, &str, &[&str]); 5] = [
-        ("the first install", &install, &["enable", "start"]),
-        ("an upgrade", &install, &["try-restart"]),
-        ("a removal", "--remove weir", &["disable"]),
-        ("an install after a removal", &install, &["enable", "start"]),
-        ("the next upgrade", &install, &["try-restart"]),
-    ];
-    for (step, args, expected) in steps {
+    let link = Path::new("/").join(ENABLED);
+    let step = |step: &str, args: &str, expected: &[&str], is_enabled: bool| {
         fs::write(&calls, "")?;
         sh(&format!("PATH={}:$PATH dpkg --log=/dev/null {args}", tools.display()))?;
         let text = fs::read_to_string(&calls)?;
         let verbs: Vec<_> = text.lines().filter(|verb| *verb != "daemon-reload").collect();
         ensure!(verbs == expected, "{step} ran {verbs:?}");
+        ensure!(link.is_symlink() == is_enabled, "after {step}, enabled is not {is_enabled}");
+        Ok(())
+    };
+    // The agent never runs, so there is no state dir to tell these apart by.
+    step("the first install", &install, &["start"], true)?;
+    step("an upgrade", &install, &["try-restart"], true)?;
+    step("a removal", "--remove weir", &["disable"], false)?;
+    step("an install after a removal", &install, &["start"], true)?;
+    fs::remove_file(&link)?;
+    step("an upgrade of a disabled service", &install, &["try-restart"], false)
+}
+
+/// In a chroot there is no systemd. With `DPKG_ROOT` there may be, and it is another machine's.
+fn the_deb_enables_its_service_in_an_image() -> Result<()> {
+    let install = format!("--install {}", deb_to_install()?.display());
+    let image = scratch("image");
+    sh(&format!("mkdir {0}; cp -a --parents /var/lib/dpkg {0}", image.display()))?;
+    let in_image = format!("--root={} --force-script-chrootless", image.display());
+    for (root, options) in [(Path::new("/"), ""), (&image, &in_image)] {
+        for (args, is_enabled) in
+            [(&*install, true), ("--remove weir", false), (&install, true), ("--purge weir", false)]
+        {
+            sh(&format!("dpkg --log=/dev/null {options} {args}"))?;
+            ensure!(root.join(ENABLED).is_symlink() == is_enabled, "after dpkg {options} {args}");
+            ensure!(options.is_empty() || !Path::new("/var/lib/weir.removed").exists());
+        }
+        let left = sh(&format!("cd {}; find var/lib etc/systemd -name 'weir*'", root.display()))?;
+        ensure!(left.is_empty(), "left behind: {left}");
     }
     Ok(())
 }
