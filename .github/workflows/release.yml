@@ -40,6 +40,7 @@ jobs:
 
       - name: Run both plugins
         run: |
+          sudo apt-get update
           sudo apt-get install --yes --no-install-recommends qemu-user-static skopeo
           for pair in amd64:x86_64 arm64:aarch64; do
             name="weir-$VERSION-linux-${pair%:*}"
