@@ -18,6 +18,7 @@
 pub mod agent;
 pub mod api_server;
 pub mod bpf;
+pub mod cgroup;
 pub mod cluster;
 pub mod cni;
 pub mod conflist;
@@ -32,6 +33,7 @@ pub mod needs;
 pub mod node;
 pub mod ns;
 pub mod pod;
+pub mod podman;
 pub mod process;
 pub mod prometheus;
 pub mod relay;
@@ -40,7 +42,9 @@ pub mod sandbox;
 pub mod seccomp;
 pub mod shaper;
 pub mod stats;
+pub mod systemd;
 pub mod traffic;
+pub mod unpacked;
 pub mod wait;
 
 /// What nearly every case uses.

@@ -31,6 +31,8 @@ pub enum Need {
     Tool(&'static str),
     /// One of the reference CNI plugins.
     Plugin(&'static str),
+    Podman,
+    Systemd,
 }
 
 impl Need {
@@ -62,6 +64,8 @@ impl Need {
             Self::Fentry => load_fentry().context("the kernel refuses tracing programs"),
             Self::PreviousRelease => Release::Previous.binary("weir").map(drop),
             Self::Hubs => hub::probe(),
+            Self::Podman => crate::podman::probe(),
+            Self::Systemd => crate::unpacked::dir("systemd").map(drop),
             Self::Tool(name) if which(name).is_some() => Ok(()),
             Self::Plugin(name) if Path::new(STOCK_PLUGINS).join(name).exists() => Ok(()),
             Self::Tool(name) | Self::Plugin(name) => bail!("{name} is not installed"),

@@ -67,10 +67,13 @@ fn private_folders() -> Result<()> {
     Ok(())
 }
 
-/// From now on, what is written under `dir` stays in the sandbox.
+/// From now on, what is written under `dir` stays in the sandbox. A second call does nothing.
 pub fn overlay(dir: &str) -> Result<()> {
     sandbox::require()?;
     let layers = sandbox::scratch("overlays").join(dir.trim_start_matches('/'));
+    if layers.exists() {
+        return Ok(());
+    }
     let (upper, work) = (layers.join("upper"), layers.join("work"));
     fs::create_dir_all(&upper)?;
     fs::create_dir_all(&work)?;

@@ -2,9 +2,8 @@
 //!
 //! The sandbox is the node: its `/run`, `/opt/cni`, `/etc/cni` and BPF file
 //! system are the ones that pods mount. It has no uplink and no default route.
-//! There is no kube-proxy and no DNS, and resource limits are not enforced.
+//! There is no DNS, kube-proxy runs only on request, and resource limits are not enforced.
 
-mod cgroup;
 mod host;
 mod images;
 mod kubectl;
@@ -22,6 +21,7 @@ use serde_json::{Value, json};
 
 pub use self::{host::overlay, kubectl::tools_pod};
 use crate::{
+    cgroup::Cgroup,
     conflist::{self, Conflist},
     process::{CommandExt, Daemon, search_path},
     sandbox,
@@ -44,7 +44,7 @@ pub struct Cluster {
     daemons: Vec<Daemon>,
     api_server: Option<Daemon>,
     /// Dropped last, to end what the daemons leave behind.
-    _cgroup: cgroup::Cgroup,
+    _cgroup: Cgroup,
 }
 
 impl Cluster {
@@ -53,8 +53,7 @@ impl Cluster {
     pub fn start() -> Result<Self> {
         sandbox::require()?;
         fs::create_dir(file(""))?;
-        let mut cluster =
-            Self { daemons: Vec::new(), api_server: None, _cgroup: cgroup::Cgroup::enter()? };
+        let mut cluster = Self { daemons: Vec::new(), api_server: None, _cgroup: Cgroup::enter()? };
         host::prepare()?;
         pki::create()?;
         let primary = Conflist::new([conflist::ptp(conflist::ipam()), conflist::bandwidth()]);
@@ -196,6 +195,17 @@ impl Cluster {
                 .context("the default namespace is not set up")
                 .map(drop)
         })
+    }
+
+    /// Starts kube-proxy, and returns at once.
+    pub fn start_proxy(&mut self) -> Result<()> {
+        let oom_score = fs::read_to_string("/proc/self/oom_score_adj")?;
+        // With any other conntrack size, it would resize the whole machine's table.
+        let args = format!(
+            "--kubeconfig admin.kubeconfig --proxy-mode nftables --nodeport-addresses primary
+             --conntrack-max-per-core 0 --oom-score-adj {oom_score}"
+        );
+        self.spawn("kube-proxy", &args)
     }
 
     /// Runs `kubectl` with `args`, split at spaces.

@@ -44,11 +44,26 @@ fn apt_get() -> Command {
 /// Puts the files of `package` under `dir`, without installing it. `options`
 /// go to `apt-get`.
 pub fn unpack(package: &str, options: &[String], dir: &Path) -> Result<()> {
+    unpack_all(&[package], options, dir)
+}
+
+/// The same for `packages`, and for all that they need and the machine lacks.
+pub fn unpack_with_dependencies(packages: &[&str], dir: &Path) -> Result<()> {
+    let plan = Command::new("apt-get")
+        .args(["install", "--simulate", "--reinstall", "--no-install-recommends"])
+        .args(packages)
+        .text()?;
+    let needed = plan.lines().filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next());
+    unpack_all(&needed.collect::<Vec<_>>(), &[], dir)
+}
+
+fn unpack_all(packages: &[&str], options: &[String], dir: &Path) -> Result<()> {
     fs::create_dir_all(dir)?;
     let download = tempfile::tempdir_in(dir)?;
     Command::new("apt-get")
         .args(options)
-        .args(["download", package])
+        .arg("download")
+        .args(packages)
         .current_dir(&download)
         .text()?;
     for file in fs::read_dir(&download)? {

@@ -4,6 +4,7 @@ pub mod apt;
 pub mod cache;
 pub mod conda;
 pub mod previous;
+pub mod unpacked;
 
 use std::{env, path::PathBuf};
 

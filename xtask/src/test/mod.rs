@@ -31,6 +31,8 @@ const CLIPPY_OF_FUZZ: &str =
     "clippy --manifest-path fuzz/Cargo.toml --no-default-features -- -D warnings";
 /// Tells the rig where the previous release's programs are.
 const PREVIOUS_RELEASE: &str = "WEIR_TEST_PREVIOUS_RELEASE";
+/// Tells the rig where podman and systemd are.
+const UNPACKED: &str = "WEIR_TEST_UNPACKED";
 /// It outranks the seed in a property test's own config.
 const SEED: &str = "PROPTEST_RNG_SEED";
 
@@ -85,7 +87,11 @@ impl Stage {
             Vm::prepare(kernel)?;
         }
         let path = if self == Self::Cluster { cluster::tools() } else { setup::clients() }?;
-        Ok(vec![(STAGE, self.name()), ("PATH", path)])
+        let mut vars = vec![(STAGE, self.name()), ("PATH", path)];
+        if self == Self::Cluster {
+            vars.push((UNPACKED, setup::unpacked::fetch()?.to_string_lossy().into_owned()));
+        }
+        Ok(vars)
     }
 }
 

@@ -1,4 +1,4 @@
-//! One new cgroup, which the cluster takes for the root of a pure v2 tree.
+//! One new cgroup, which a cluster, a runtime or systemd takes for the root of a pure v2 tree.
 //!
 //! Cgroups are the one thing that the sandbox's end does not remove.
 
@@ -10,8 +10,10 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use nix::sched::{CloneFlags, unshare};
 
-use super::file;
-use crate::{sandbox::mount_new, wait::eventually};
+use crate::{
+    sandbox::{self, mount_new},
+    wait::eventually,
+};
 
 const PREFIX: &str = "weir-test.";
 
@@ -25,10 +27,11 @@ pub struct Cgroup {
 impl Cgroup {
     /// Moves this process in. Its v1 cgroups, and so its limits, stay as they are.
     pub fn enter() -> Result<Self> {
+        sandbox::require()?;
         // A mount from the machine's own cgroup namespace would reset the
         // options of the machine's mount.
         unshare(CloneFlags::CLONE_NEWCGROUP)?;
-        let parent = file("cgroup");
+        let parent = sandbox::scratch("cgroup");
         fs::create_dir(&parent)?;
         mount_new("cgroup2", &parent)?;
         remove_abandoned(&parent);
@@ -44,18 +47,21 @@ impl Cgroup {
         Ok(cgroup)
     }
 
-    /// Leaves, and ends every process that the cluster started.
+    /// Leaves, and ends every process that was started inside.
     fn remove(&mut self) -> Result<()> {
         std::io::Write::write_all(&mut self.parent_procs, b"0")?;
         fs::write(self.dir.join("cgroup.kill"), "1")?;
-        eventually("the cluster's processes end", || remove_if_empty(&self.dir))
+        eventually("the cgroup's processes end", || {
+            // Once it is empty, another case may take it for abandoned.
+            if self.dir.exists() { remove_if_empty(&self.dir) } else { Ok(()) }
+        })
     }
 }
 
 impl Drop for Cgroup {
     fn drop(&mut self) {
         if let Err(error) = self.remove() {
-            eprintln!("cannot remove the cluster's cgroup: {error:#}");
+            eprintln!("cannot remove the case's cgroup: {error:#}");
         }
     }
 }
@@ -64,7 +70,7 @@ fn join(dir: &Path) -> Result<()> {
     fs::write(dir.join("cgroup.procs"), "0").with_context(|| format!("join {}", dir.display()))
 }
 
-/// Removes the empty cgroups of clusters that were killed.
+/// Removes the empty cgroups of cases that were killed.
 fn remove_abandoned(parent: &Path) {
     for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
         // A new one is empty too, but has no `node` yet.
