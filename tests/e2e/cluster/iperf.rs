@@ -2,6 +2,7 @@
 
 use std::{
     io::{BufRead, BufReader, Lines},
+    ops::Range,
     process::{Child, ChildStdout, Stdio},
 };
 
@@ -22,7 +23,18 @@ fn pull(release: &Release, sender: &str, receiver: &str) -> Result<String> {
 
 /// Bits per second over two seconds. `sender` may be `NAMESPACE/POD`.
 pub fn rate(release: &Release, sender: &str, receiver: &str) -> Result<f64> {
-    let args = format!("{} --time 2 --json", pull(release, sender, receiver)?);
+    measure(release, &pull(release, sender, receiver)?)
+}
+
+/// The same, with `sender` as the client of the server at `address`.
+pub fn rate_to(release: &Release, sender: &str, address: &str) -> Result<f64> {
+    let (namespace, name) = sender.split_once('/').unwrap_or(("default", sender));
+    let client = format!("iperf3 --client {address} --bitrate {OFFERED}");
+    measure(release, &format!("exec -n {namespace} {name} -- {client}"))
+}
+
+fn measure(release: &Release, client: &str) -> Result<f64> {
+    let args = format!("{client} --time 2 --json");
     // The server takes a moment to recover from its last client.
     eventually("iperf3 runs", || {
         let report: Value = serde_json::from_str(&release.kubectl(&args)?)?;
@@ -31,9 +43,13 @@ pub fn rate(release: &Release, sender: &str, receiver: &str) -> Result<f64> {
 }
 
 /// The bounds leave room for how iperf3 times so short a transfer on a busy machine.
+pub fn held_to(limit: f64) -> Range<f64> {
+    0.6 * limit..1.2 * limit
+}
+
 pub fn ensure_held(release: &Release, sender: &str, receiver: &str, limit: f64) -> Result<()> {
     let rate = rate(release, sender, receiver)?;
-    let is_held = (0.6 * limit..1.2 * limit).contains(&rate);
+    let is_held = held_to(limit).contains(&rate);
     ensure!(is_held, "{sender} sent {rate:.0} bit/s to {receiver}; the limit is {limit}");
     Ok(())
 }
@@ -72,7 +88,7 @@ impl Transfer {
 
     /// Reads on until two seconds in a row lie in `range`, and gives the mean of
     /// all that it read. A change that takes more than ten seconds fails.
-    pub fn settle(&mut self, range: std::ops::Range<f64>) -> Result<f64> {
+    pub fn settle(&mut self, range: Range<f64>) -> Result<f64> {
         let mut seen: Vec<f64> = Vec::new();
         while !seen.last_chunk::<2>().is_some_and(|last| last.iter().all(|r| range.contains(r))) {
             ensure!(seen.len() < 12, "not yet {range:?}: {seen:?}");

@@ -11,6 +11,7 @@ mod operator;
 mod policy;
 mod presets;
 mod release;
+mod services;
 mod watch;
 
 use std::time::Instant;
@@ -37,6 +38,7 @@ fn from_install_to_uninstall() -> Result<()> {
         limits::running_pods_are_adopted,
         limits::annotations_apply_in_mid_run,
         limits::a_tenant_cannot_pass_its_cap,
+        services::limits_hold_through_kube_proxy,
         bonds::a_deployment_survives_a_cut_link,
         monitoring::every_query_runs_and_series_end_with_their_pod,
         policy::bad_rates_are_rejected,

@@ -28,7 +28,8 @@ pub struct Release {
 impl Release {
     /// Weir is not installed yet. `peer` has no limit, and the stock plugin shapes `old`.
     pub fn prepare() -> Result<Self> {
-        let cluster = Cluster::start()?;
+        let mut cluster = Cluster::start()?;
+        cluster.start_proxy()?;
         cluster.import_image(&packaged("-image-")?)?;
         let limited = json!({EGRESS: "10M", INGRESS: "20M"});
         cluster.run_pods(&[tools_pod("peer", json!({})), tools_pod("old", limited)])?;
