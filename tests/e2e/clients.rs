@@ -1,4 +1,7 @@
-//! Weir as real clients see it: libcni's `cnitool`, `promtool` and Prometheus.
+//! Weir as real clients see it: libcni's `cnitool`, `promtool`, Prometheus, podman and systemd.
+
+mod podman;
+mod systemd;
 
 use std::{
     fs,
@@ -16,14 +19,17 @@ const SENT: &str = "weir_pod_transmit_bytes_total";
 const RECEIVED: &str = "weir_pod_receive_bytes_total";
 
 pub fn cases() -> Vec<Case> {
-    vec![
+    let mut cases = vec![
         case!(cnitool_drives_a_conflist).host_only().needs(Need::Tool("cnitool")),
         case!(promtool_accepts_the_metrics).host_only().needs(Need::Tool("promtool")),
         case!(an_agent_that_is_down_is_alerted_on).host_only().needs(Need::Tool("promtool")),
         case!(prometheus_rate_agrees_with_bytes_received)
             .host_only()
             .needs(Need::Tool("prometheus")),
-    ]
+    ];
+    cases.extend(podman::cases());
+    cases.extend(systemd::cases());
+    cases
 }
 
 fn cnitool_drives_a_conflist() -> Result<()> {

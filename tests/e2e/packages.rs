@@ -67,7 +67,7 @@ fn limit_a_pod(node: &Node, agent: Command) -> Result<()> {
 }
 
 /// Readies the sandbox for dpkg, and returns a copy of the package.
-fn deb_to_install() -> Result<PathBuf> {
+pub fn deb_to_install() -> Result<PathBuf> {
     let deb = scratch("weir.deb");
     fs::copy(packaged(".deb")?, &deb)?;
     ["/usr", "/etc", "/opt"].into_iter().try_for_each(overlay)?;
