@@ -4,9 +4,10 @@
 //! limits need, then one write that switches the programs over, and last the removal
 //! of what is no longer needed.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, mem, time::Duration};
 
 use anyhow::{Context, Result};
+use tracing::debug;
 use weir_api::{
     condition::{Condition, Reason},
     names::AttachmentId,
@@ -15,7 +16,7 @@ use weir_api::{
 };
 use weir_bpf::{Attached, Datapath, HookPoint, Position, has_netkit_program, monotonic_nanos};
 use weir_dataplane::{
-    maps::{Attachment, Flags, Hook, Slot},
+    maps::{Attachment, Flags, Hook, Slot, class},
     shaper::Pacer,
     time::Instant,
 };
@@ -30,7 +31,11 @@ use weir_net::{
     },
 };
 use weir_policy::limits::Plan;
-use weir_wiring::{endpoint::Endpoint, link_record::LinkRecords};
+use weir_wiring::{
+    endpoint::Endpoint,
+    link_record::{LinkRecord, LinkRecords},
+    queue_len,
+};
 
 use super::{
     desired::{Desired, FarEnd, Observed},
@@ -183,7 +188,7 @@ impl<'a> Applier<'a> {
             entry: self.old,
             needs_pod_queue: limits_ingress
                 && (self.has_needed_pod_queue()?
-                    || (!can_see_misses && (has_unseen_ingress || self.host_end_has_program()?))),
+                    || (!can_see_misses && (has_unseen_ingress || self.may_be_redirected_to()?))),
             ..Observed::default()
         })
     }
@@ -198,11 +203,28 @@ impl<'a> Applier<'a> {
             || self.has_missed_host_end()?)
     }
 
-    /// The mark of a CNI that may deliver by `bpf_redirect_peer`.
-    fn host_end_has_program(&self) -> Result<bool> {
-        let Some(end) = self.endpoint.host_end() else { return Ok(false) };
-        let filters = filter::list(end.netlink, end.link.index, TcAttachType::Ingress)?;
-        Ok(filters.iter().any(|filter| filter.is_bpf && !filter.is_ours()))
+    /// Whether another's BPF filter on the host could deliver by `bpf_redirect_peer`. One
+    /// that comes later, or is only on another limited pod's host end, is left to the audit.
+    fn may_be_redirected_to(&self) -> Result<bool> {
+        let Some(end) = self.endpoint.host_end().filter(|end| end.is_on_host) else {
+            return Ok(false);
+        };
+        if self.stage == Stage::Resync {
+            return Ok(false);
+        }
+        let qdiscs = qdisc::handles(end.netlink)?;
+        let with = |wanted| {
+            qdiscs.iter().filter(move |(_, handle)| *handle == wanted).map(|(link, _)| *link)
+        };
+        let others: BTreeSet<_> =
+            with(class::QDISC).filter(|link| *link != end.link.index).collect();
+        for link in with(qdisc::INGRESS_HANDLE).filter(|link| !others.contains(link)) {
+            let filters = filter::list(end.netlink, link, TcAttachType::Ingress)?;
+            if filters.iter().any(|filter| filter.is_bpf && !filter.is_ours()) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     fn has_missed_host_end(&self) -> Result<bool> {
@@ -228,6 +250,12 @@ impl<'a> Applier<'a> {
             Resource::Ifb(direction) => self.ensure_ifb(direction, desired),
             Resource::Forwarding(direction) => self.ensure_forwarding(direction, desired),
             Resource::FormerIfb => Ok(()),
+            Resource::QueueLen => {
+                if self.stage != Stage::Resync {
+                    self.update_link_record(|links| queue_len::note(self.endpoint, links));
+                }
+                Ok(())
+            }
             Resource::UnshapedSubnets => {
                 self.datapath.maps.set_unshaped(self.slot, &desired.unshaped)
             }
@@ -272,7 +300,22 @@ impl<'a> Applier<'a> {
                 Ok(former.map_or(Ok(()), |former| weir_net::link::delete(netlink, &former))?)
             }
             Resource::UnshapedSubnets => self.datapath.maps.set_unshaped(self.slot, &[]),
+            Resource::QueueLen => {
+                let Some(links) = self.link_records.load(self.id) else { return Ok(()) };
+                queue_len::restore(self.endpoint, &links)?;
+                if !links.zero_queue_len.is_empty() {
+                    self.update_link_record(|links| {
+                        !mem::take(&mut links.zero_queue_len).is_empty()
+                    });
+                }
+                Ok(())
+            }
         }
+    }
+
+    /// A full run dir must not keep a limit from its pod.
+    fn update_link_record(&self, change: impl FnOnce(&mut LinkRecord) -> bool) {
+        self.link_records.update(self.id, change).unwrap_or_else(|error| debug!("{error}"));
     }
 
     fn was_forwarding(&self, direction: Direction) -> bool {

@@ -189,7 +189,7 @@ impl Desired {
     }
 
     fn limit(&mut self, direction: Direction, limit: Bandwidth, observed: &Observed) {
-        let flow_table = self.want(&[Resource::FlowTable(direction)], observed);
+        let flow_table = self.want(&[Resource::FlowTable(direction), Resource::QueueLen], observed);
         let (pacer, outcome) = match direction {
             Direction::Egress => self.hold_egress(observed),
             Direction::Ingress => (observed.pacer, self.hold_ingress(observed)),
@@ -299,7 +299,7 @@ impl Desired {
             self.entry.shapers[direction as usize] = ShaperConfig::draining(old.pacer);
             self.entry.flags |= observed.entry.flags & Flags::of(direction);
             let own = Resource::ALL.into_iter().filter(|it| it.direction() == Some(direction));
-            self.leave_to_drain(own, direction, observed);
+            self.leave_to_drain(own.chain([Resource::QueueLen]), direction, observed);
         }
     }
 

@@ -39,11 +39,13 @@ pub enum Resource {
     /// The ifb that release 0.1.0 made in the pod.
     FormerIfb,
     UnshapedSubnets,
+    /// The note of which links had a `txqueuelen` of 0 before they got a qdisc.
+    QueueLen,
 }
 
 impl Resource {
     /// Every one, in an order in which they can be removed.
-    pub const ALL: [Self; 20] = [
+    pub const ALL: [Self; 21] = [
         Self::GsoCap,
         Self::Pacer(Place::PodEnd),
         Self::Hook(Hook::PodOut),
@@ -64,6 +66,7 @@ impl Resource {
         Self::UnshapedSubnets,
         Self::Hook(Hook::HostIn),
         Self::Hook(Hook::PodIn),
+        Self::QueueLen,
     ];
 
     /// An ifb with its pacer, and the way there.
@@ -80,7 +83,7 @@ impl Resource {
             Self::Pacer(place) => Some(place.direction()),
             Self::GsoCap | Self::Hook(Hook::PodOut | Hook::HostIn) => Some(Direction::Egress),
             Self::FormerIfb | Self::Hook(_) => Some(Direction::Ingress),
-            Self::UnshapedSubnets => None,
+            Self::UnshapedSubnets | Self::QueueLen => None,
         }
     }
 }

@@ -62,7 +62,7 @@ fn files_of_version_1_lose_nothing() {
 
 #[test]
 fn link_records_of_version_1_lose_nothing() {
-    for name in ["chained.json", "bonded.json"] {
+    for name in ["chained.json", "bonded.json", "siblings.json"] {
         let old = fixture("../link-records-v1").join(name);
         let links: LinkRecord = store::load(&old).unwrap().unwrap();
         let mut old: Value = serde_json::from_slice(&fs::read(old).unwrap()).unwrap();

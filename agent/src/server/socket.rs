@@ -67,7 +67,8 @@ async fn converse(
     status: Arc<StatusStore>,
     service: Arc<SetOnce<Service>>,
 ) -> Result<()> {
-    let request = read_request(&mut stream).await;
+    // `uninstall` connects only to learn the agent's process ID.
+    let Some(request) = read_request(&mut stream).await.transpose() else { return Ok(()) };
     let op = request.as_ref().map_or("invalid", Into::into);
     let id = match &request {
         Ok(Request::Apply { id } | Request::Release { id }) => Some(tracing::field::display(*id)),
@@ -139,7 +140,7 @@ async fn keep_alive(stream: &mut UnixStream, status: &StatusStore) {
     }
 }
 
-async fn read_request(stream: &mut UnixStream) -> Result<Request, Refusal> {
+async fn read_request(stream: &mut UnixStream) -> Result<Option<Request>, Refusal> {
     let is_root = stream.peer_cred().is_ok_and(|peer| peer.uid() == 0);
     let mut line = Vec::new();
     BufReader::new(stream.take(MAX_REQUEST_BYTES + 1))
@@ -150,5 +151,5 @@ async fn read_request(stream: &mut UnixStream) -> Result<Request, Refusal> {
     if !is_root {
         return Err(RefusalKind::Invalid.because("only root may use weir-agent's socket"));
     }
-    Envelope::parse(&line)
+    if line.is_empty() { Ok(None) } else { Envelope::parse(&line).map(Some) }
 }

@@ -74,6 +74,7 @@ pub struct Link {
     pub gso_max_segs: u32,
     /// The most that `gso_max_segs` may be.
     pub tso_max_segs: u32,
+    pub tx_queue_len: u32,
     pub flags: LinkFlags,
     pub carrier: bool,
     pub carrier_changes: u32,
@@ -115,6 +116,7 @@ impl Link {
                 libc::IFLA_IFALIAS => link.alias = netlink::text(value),
                 libc::IFLA_ADDRESS => link.mac = value.try_into().ok().map(Mac),
                 libc::IFLA_MTU => link.mtu = number.unwrap_or_default(),
+                libc::IFLA_TXQLEN => link.tx_queue_len = number.unwrap_or_default(),
                 libc::IFLA_CARRIER => link.carrier = value == [1],
                 libc::IFLA_CARRIER_CHANGES => link.carrier_changes = number.unwrap_or_default(),
                 libc::IFLA_PROMISCUITY => link.is_promiscuous = number.unwrap_or_default() != 0,
@@ -262,6 +264,11 @@ pub fn set_flags(netlink: &Netlink, link: &Link, mask: LinkFlags, flags: LinkFla
     let mut change = change(link.index).build();
     (change.header.change_mask, change.header.flags) = (mask, flags & mask);
     set(netlink, format_args!("change the flags of {}", link.name), change)
+}
+
+pub fn set_tx_queue_len(netlink: &Netlink, link: &Link, len: u32) -> Result<()> {
+    let message = change(link.index).append_extra_attribute(LinkAttribute::TxQueueLen(len));
+    set(netlink, format_args!("set txqueuelen of {}", link.name), message.build())
 }
 
 /// Sets how many segments new sockets put in one packet, within what the link can do.

@@ -9,5 +9,6 @@ pub mod ipam;
 pub mod link_record;
 pub mod member;
 pub mod presence;
+pub mod queue_len;
 pub mod teardown;
 pub mod veth;

@@ -46,6 +46,17 @@ pub struct LinkRecord {
     pub siblings: Vec<Sibling>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tallies: Option<PerDirection<Tally>>,
+    /// The links whose `txqueuelen` was 0, while they may have a qdisc of Weir's.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub zero_queue_len: Vec<End>,
+}
+
+/// A link in the pod, or on the host.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct End {
+    pub index: IfIndex,
+    pub is_on_host: bool,
 }
 
 /// The most siblings of one interface. EKS gives a pod one for each network card.
@@ -84,6 +95,7 @@ impl LinkRecord {
             members: Vec::new(),
             siblings: Vec::new(),
             tallies: None,
+            zero_queue_len: Vec::new(),
         })
     }
 
@@ -152,6 +164,24 @@ impl LinkRecords {
         links: &LinkRecord,
     ) -> std::result::Result<(), StoreError> {
         store::save(&self.path(id), links)
+    }
+
+    /// Saves what `change` makes of the record, if there is one and `change` returns true.
+    pub fn update(
+        &self,
+        id: AttachmentId,
+        change: impl FnOnce(&mut LinkRecord) -> bool,
+    ) -> std::result::Result<(), StoreError> {
+        match self.load(id) {
+            Some(mut links) => {
+                if change(&mut links) {
+                    self.save(id, &links)
+                } else {
+                    Ok(())
+                }
+            }
+            None => Ok(()),
+        }
     }
 
     pub fn remove(&self, id: AttachmentId) -> std::result::Result<(), StoreError> {

@@ -12,7 +12,11 @@ use weir_api::{
     status::LimitSource,
 };
 use weir_install::{ActiveConfig, PLUGIN, STOCK_SHAPER};
-use weir_net::{link, netlink::Netlink};
+use weir_net::{
+    link::{self, Link},
+    netlink::Netlink,
+    tc::bandwidth_plugin,
+};
 
 use super::{
     Evidence, Finding,
@@ -155,16 +159,15 @@ pub fn shapers(evidence: &Evidence) -> Vec<Finding> {
             .unless(findings);
     }
     let links = Netlink::open().and_then(|host| link::list(&host)).unwrap_or_default();
-    let ifbs =
-        |prefix| links.iter().filter(|it| it.is_kind("ifb") && it.name.starts_with(prefix)).count();
-    if let count @ 1.. = ifbs("bwcali") {
+    let is_calicos = |link: &&Link| link.is_kind("ifb") && link.name.starts_with("bwcali");
+    if let count @ 1.. = links.iter().filter(is_calicos).count() {
         findings.push(Finding::failed(
             format!("Calico shapes pods too (bwcali links: {count})"),
             "Set standardAnnotations: false in the node config, and give Weir its limits as \
              weir/ingress-bandwidth and weir/egress-bandwidth.",
         ));
     }
-    if let count @ 1.. = ifbs("bwp") {
+    if let count @ 1.. = links.iter().filter(|it| bandwidth_plugin::is_ifb_in_use(it)).count() {
         findings.push(Finding::warning(
             format!("the stock plugin's ifbs are still there (bwp links: {count})"),
             "Give the agent a --kubeconfig so that it adopts running pods, or restart those pods. \

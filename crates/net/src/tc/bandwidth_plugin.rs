@@ -3,7 +3,7 @@
 //! For a pod's ingress that is a root `tbf` with handle 1:. For its egress it is
 //! an `ingress` qdisc, whose `u32` filter redirects to an ifb named `bwp...`.
 
-use rtnetlink::packet_route::RouteNetlinkMessage;
+use rtnetlink::packet_route::{RouteNetlinkMessage, link::LinkAttribute};
 
 use super::{
     filter::{self, Parent, TcAttachType},
@@ -17,6 +17,8 @@ use crate::{
 
 const TBF_HANDLE: u32 = 1 << 16;
 const IFB_PREFIX: &str = "bwp";
+/// The alias of an ifb whose work Weir does.
+const UNUSED: &str = "replaced by Weir, and kept for the bandwidth plugin's CHECK";
 /// Calico's host ends. From 3.30 on it gives them the very same `tbf` itself.
 const CALICO_PREFIX: &str = "cali";
 
@@ -46,7 +48,7 @@ pub fn remove_ingress(netlink: &Netlink, host_end: &Link) -> Result<()> {
 /// Other programs' filters stay, and with them the qdisc. So does the ifb, which then gets
 /// no packets: the plugin's CHECK fails without it.
 pub fn remove_egress(netlink: &Netlink, host_end: &Link) -> Result<()> {
-    let Some((priority, _)) = redirect(netlink, host_end)? else { return Ok(()) };
+    let Some((priority, ifb)) = redirect(netlink, host_end)? else { return Ok(()) };
     let mut filter = message(host_end.index, Parent::from(TcAttachType::Ingress).handle(), 0, None);
     filter.header.info = u32::from(priority) << 16;
     let deletion = RouteNetlinkMessage::DelTrafficFilter(filter);
@@ -56,7 +58,14 @@ pub fn remove_egress(netlink: &Netlink, host_end: &Link) -> Result<()> {
     {
         qdisc::delete(netlink, host_end.index, qdisc::INGRESS)?;
     }
-    Ok(())
+    let labelled =
+        link::change(ifb.index).append_extra_attribute(LinkAttribute::IfAlias(UNUSED.into()));
+    link::set(netlink, format_args!("set the alias of {}", ifb.name), labelled.build())
+}
+
+/// Whether the link is one of the plugin's ifbs, and Weir has not taken its place.
+pub fn is_ifb_in_use(link: &Link) -> bool {
+    is_its_ifb(link) && link.alias != UNUSED
 }
 
 /// Deletes the plugin's ifb, unless its own DEL has.

@@ -149,9 +149,8 @@ pub fn ensure_clsact(netlink: &Netlink, link: IfIndex, side: TcAttachType) -> Re
     match qdisc::get(netlink, link, qdisc::INGRESS)? {
         Some(found) if side == TcAttachType::Ingress || found.kind == "clsact" => Ok(Clsact::Found),
         Some(_) => Ok(Clsact::NoRoom),
-        None => {
-            qdisc::add(netlink, link, qdisc::INGRESS, 0xffff_0000, "clsact").map(|()| Clsact::Made)
-        }
+        None => qdisc::add(netlink, link, qdisc::INGRESS, qdisc::INGRESS_HANDLE, "clsact")
+            .map(|()| Clsact::Made),
     }
 }
 

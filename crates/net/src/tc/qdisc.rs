@@ -18,6 +18,8 @@ use crate::{
 pub const ROOT: u32 = 0xffff_ffff;
 /// The parent of a link's `clsact` or `ingress` qdisc.
 pub const INGRESS: u32 = 0xffff_fff1;
+/// The handle of that qdisc.
+pub const INGRESS_HANDLE: u32 = 0xffff_0000;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Qdisc {
@@ -41,6 +43,13 @@ pub fn get(netlink: &Netlink, link: IfIndex, parent: u32) -> Result<Option<Qdisc
         let (_, kind) = body.attributes(HEADER_LEN).find(|(kind, _)| *kind == libc::TCA_KIND)?;
         Some(Qdisc { kind: netlink::text(kind), handle: body.field(8) })
     }))
+}
+
+/// The link and the handle of every qdisc in the namespace.
+pub fn handles(netlink: &Netlink) -> Result<Vec<(IfIndex, u32)>> {
+    let query = RouteNetlinkMessage::GetQueueDiscipline(message(IfIndex(0), 0, 0, None));
+    let bodies = netlink.dump("list qdiscs", query)?;
+    Ok(bodies.iter().map(|body| (IfIndex(body.field(4)), body.field(8))).collect())
 }
 
 /// Adds a qdisc that has no options. It fails if another has come meanwhile.
