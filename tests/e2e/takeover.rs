@@ -65,6 +65,8 @@ fn the_stock_shaper_goes_once_and_only_when_weir_enforces() -> Result<()> {
         Ok(())
     })?;
     node.check(&both_plugins(), &pod)?;
+    let doctor = node.weirctl("doctor").unwrap_or_else(|error| error.to_string());
+    ensure!(doctor.contains("shapers") && !doctor.contains("bwp"), "{doctor}");
     // With its burst, the stock plugin would let all of this through.
     for route in [pod.to(&peer), peer.to(&pod)] {
         let rate = Tcp::lasting(secs(2)).run(route)?.received.mean();

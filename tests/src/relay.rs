@@ -32,6 +32,9 @@ const TICK: u8 = 100;
 
 struct Taps {
     ends: [File; 2],
+    /// What writes IPv4 to the near end, if that is a packet socket. On 6.1, the kernel
+    /// cannot tell by itself what a frame for a macvlan or an ipvlan holds.
+    ipv4_writer: Option<File>,
     is_whole: AtomicBool,
 }
 
@@ -58,9 +61,9 @@ fn open(ns: &Ns, name: &str, flags: libc::c_int) -> Result<File> {
     Ok(tap)
 }
 
-/// A socket that reads and writes everything on a link, as gVisor's does. Each packet has a
+/// A socket that reads and writes a link, as gVisor's does. Each packet has a
 /// virtio header, which says what is left to do of its checksum.
-fn open_packet_socket(ns: &Ns, name: &str) -> Result<File> {
+fn open_packet_socket(ns: &Ns, name: &str, protocol: libc::c_int) -> Result<File> {
     const PACKET_VNET_HDR: libc::c_int = 15;
     const PACKET_IGNORE_OUTGOING: libc::c_int = 23;
     let (socket, index) = ns.enter(|| {
@@ -81,7 +84,7 @@ fn open_packet_socket(ns: &Ns, name: &str) -> Result<File> {
         }
         let address = libc::sockaddr_ll {
             sll_family: libc::AF_PACKET as u16,
-            sll_protocol: (libc::ETH_P_ALL as u16).to_be(),
+            sll_protocol: (protocol as u16).to_be(),
             sll_ifindex: index.cast_signed(),
             ..std::mem::zeroed()
         };
@@ -93,17 +96,19 @@ fn open_packet_socket(ns: &Ns, name: &str) -> Result<File> {
 impl Relay {
     /// Makes both devices.
     pub fn between(near: (&Ns, &str), far: (&Ns, &str), layer: Layer) -> Result<Self> {
-        Self::start([open(near.0, near.1, layer as i32)?, open(far.0, far.1, layer as i32)?])
+        Self::start([open(near.0, near.1, layer as i32)?, open(far.0, far.1, layer as i32)?], None)
     }
 
     /// `near` is a link that exists.
     pub fn from_link(near: (&Ns, &str), far: (&Ns, &str), layer: Layer) -> Result<Self> {
         let device = open(far.0, far.1, layer as i32 | libc::IFF_VNET_HDR)?;
-        Self::start([open_packet_socket(near.0, near.1)?, device])
+        let socket = |protocol| open_packet_socket(near.0, near.1, protocol);
+        let ipv4_writer = (layer == Layer::Ethernet).then(|| socket(libc::ETH_P_IP)).transpose()?;
+        Self::start([socket(libc::ETH_P_ALL)?, device], ipv4_writer)
     }
 
-    fn start(ends: [File; 2]) -> Result<Self> {
-        let taps = Arc::new(Taps { ends, is_whole: true.into() });
+    fn start(ends: [File; 2], ipv4_writer: Option<File>) -> Result<Self> {
+        let taps = Arc::new(Taps { ends, ipv4_writer, is_whole: true.into() });
         let shared = Arc::downgrade(&taps);
         thread::spawn(move || {
             let mut frame = vec![0; 1 << 17];
@@ -134,12 +139,19 @@ impl Taps {
             // A device has been deleted.
             poll(&mut [], TICK).ok();
         }
-        for (mut from, mut to) in [(&self.ends[0], &self.ends[1]), (&self.ends[1], &self.ends[0])] {
-            if let Ok(len) = from.read(frame)
-                && self.is_whole.load(SeqCst)
-            {
-                to.write_all(&frame[..len]).ok();
-            }
+        let [near, far] = &self.ends;
+        if let Some(frame) = self.read(near, frame) {
+            (&*far).write_all(frame).ok();
         }
+        if let Some(frame) = self.read(far, frame) {
+            // Behind the virtio header and both addresses.
+            let is_ipv4 = frame.get(22..24) == Some(&[8, 0]);
+            self.ipv4_writer.as_ref().filter(|_| is_ipv4).unwrap_or(near).write_all(frame).ok();
+        }
+    }
+
+    fn read<'a>(&self, mut end: &File, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
+        let len = end.read(buffer).ok().filter(|_| self.is_whole.load(SeqCst))?;
+        Some(&buffer[..len])
     }
 }

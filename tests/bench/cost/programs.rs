@@ -43,7 +43,7 @@ const TABLE: Table = Table(&[
 #[serde(rename_all = "camelCase")]
 enum Method {
     TestRun,
-    /// The kernel's statistics, of real packets or events.
+    /// The kernel's statistics, of real events.
     Live,
 }
 
@@ -67,7 +67,6 @@ pub fn measure(node: &Node) -> Result<Value> {
     let timings = [
         shaper(node, NO_LIMIT, Pod::new("free")?)?,
         shaper(node, LIMITED, limited)?,
-        live::queue(node, &lan)?,
         bonds::own_links(node, &lan)?,
         live::tracers(node, &lan)?,
         bonds::uplink(node, &lan)?,

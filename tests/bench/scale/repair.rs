@@ -34,7 +34,7 @@ impl Damage {
             Self::HostQdisc => "deleted qdisc, host end",
             Self::Pin => "deleted pin",
             Self::Link => "detached tcx link",
-            Self::Filter => "deleted clsact filter",
+            Self::Filter => "deleted filter",
         }
     }
 }
@@ -77,8 +77,9 @@ fn seconds_to_repair(node: &Node, pod: &Pod, damage: Damage, sample: usize) -> R
             )
         }
         Damage::Filter => {
-            let (ns, link) = ends[sample % 2];
-            let side = ["ingress", "egress"][sample / 2 % 2];
+            let (end, side) =
+                [(0, "parent 5745:"), (1, "parent 5745:"), (1, "ingress")][sample % 3];
+            let (ns, link) = ends[end];
             time(
                 || ns.tc(&format!("filter delete dev {link} {side}")).map(drop),
                 || Ok(ns.tc(&format!("filter show dev {link} {side}"))?.contains("weir_")),

@@ -24,8 +24,10 @@ pub fn chain() -> Result<Vec<String>> {
 }
 
 pub fn has_stock_shaper(release: &Release) -> Result<bool> {
-    let ifb = release.node.link_names()?.iter().any(|name| name.starts_with("bwp"));
-    Ok(ifb || release.node.tc("qdisc show")?.contains("tbf"))
+    // Its ifb stays until the pod ends, with a `tbf` of its own.
+    let qdiscs = release.node.tc("qdisc show")?;
+    let is_its = |line: &str| line.starts_with("qdisc ingress") || line.starts_with("qdisc tbf");
+    Ok(qdiscs.lines().any(|line| is_its(line) && !line.contains("dev bwp")))
 }
 
 fn find(args: &str) -> Result<Vec<PathBuf>> {

@@ -83,7 +83,7 @@ fn a_second_veth_of_the_primary_cni_shares_the_limit() -> Result<()> {
         Wired::new(&node, Pod::new("web")?.ingress("2M").egress("2M"), Kind::Veth, 1)?;
     let (listed, secondary) =
         (add_veth(&node, &pod, "extra0", 2)?, add_veth(&node, &pod, "net1", 3)?);
-    pod.ip("link set extra0 gso_max_segs 40")?;
+    pod.ip("link set extra0 gso_max_segs 40 txqueuelen 0")?;
     call_weir(&node, "ADD", &pod, &["eth0", "extra0"])?;
     // Its plugin runs after Weir.
     let late = add_veth(&node, &pod, "v4if0", 4)?;
@@ -111,6 +111,7 @@ fn a_second_veth_of_the_primary_cni_shares_the_limit() -> Result<()> {
 
     node.stop_agent()?;
     call_weir(&node, "DEL", &pod, &["eth0", "extra0"])?;
-    ensure!(Settings::of(&pod, "extra0")?.gso_max_segs == 40);
+    let settings = Settings::of(&pod, "extra0")?;
+    ensure!((settings.gso_max_segs, settings.tx_queue_len) == (40, 0), "{settings:?}");
     traces::ensure_none_in(&pod).and(traces::ensure_none_in(&node))
 }

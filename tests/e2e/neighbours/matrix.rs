@@ -29,6 +29,8 @@ use super::{
 const LIMIT: f64 = 500e3;
 /// More at once than the burst, and less than any queue holds.
 const BURST: usize = 3;
+/// It fits WireGuard's MTU.
+const SIZE: usize = 1300;
 const COMMON: [Kind; 4] = [Kind::Veth, Kind::Macvlan, Kind::Tun, Kind::Moved];
 
 pub fn cases() -> Vec<Case> {
@@ -107,7 +109,7 @@ fn in_parallel<T: Send, U: Send>(
     let next = || items.lock().unwrap_or_else(PoisonError::into_inner).next();
     let outcomes: Vec<_> = thread::scope(|scope| {
         let worker = |_| scope.spawn(|| std::iter::from_fn(next).map(&work).collect::<Vec<_>>());
-        let workers: Vec<_> = (0..if is_emulated() { 4 } else { 8 }).map(worker).collect();
+        let workers: Vec<_> = (0..if is_emulated() { 6 } else { 8 }).map(worker).collect();
         workers.into_iter().flat_map(|it| it.join().expect("no cell panics")).collect()
     });
     let errors: Vec<_> =
@@ -136,7 +138,11 @@ impl Drop for Neighbour<'_> {
     /// A filter is deleted in the namespace of the thread that drops it.
     fn drop(&mut self) {
         let program = self.program.take();
-        self.ns.enter(|| Ok(drop(program))).ok();
+        let unload = || {
+            drop(program);
+            Ok(())
+        };
+        self.ns.enter(unload).ok();
     }
 }
 
@@ -168,7 +174,7 @@ impl<'a> Cell<'a> {
         let pod = &self.wired.pod;
         let loads = first_conclusive("the machine offers twice the limit", || {
             resync(self.node, pod)?;
-            let (flood, started) = (Flood::new(3.0 * LIMIT, secs(2)), Instant::now());
+            let (flood, started) = (Flood::new(3.0 * LIMIT, secs(2)).size(SIZE), Instant::now());
             let [ingress, egress] = Direction::BOTH.map(|it| flood.start(self.route(it)));
             let reports = [ingress?.wait()?, egress?.wait()?];
             let allowed = LIMIT * started.elapsed().as_secs_f64();
@@ -242,10 +248,14 @@ impl<'a> Cell<'a> {
         };
         // The agent is not told, so that nothing depends on its having seen the neighbour.
         for place @ (_, link, side, direction) in self.places() {
-            let _denying = attach(place, Verdict::Drop, Placement::Filter)?;
+            let denying = attach(place, Verdict::Drop, Placement::Filter)?;
             let burst = Numbered::every(millis(1)).count(BURST).size(600).grace(millis(250));
             let report = burst.run(self.route(direction))?;
             ensure!(report.lost == BURST, "a filter on {link} {side:?} was skipped: {report:?}");
+            eventually(&format!("the filter on {link} {side:?} has denied something"), || {
+                ensure!(denying.program.as_ref().context("no program")?.packets()? > 0);
+                Ok(())
+            })?;
         }
         let mut observers = Vec::new();
         for place in self.places() {
@@ -321,7 +331,7 @@ impl<'a> Cell<'a> {
             }
             for direction in Direction::BOTH {
                 // Far more at once than the limit would pass.
-                let burst = Numbered::every(millis(1)).count(60).size(1300).grace(secs(10));
+                let burst = Numbered::every(millis(1)).count(60).size(SIZE).grace(secs(10));
                 let report = burst.run(self.route(direction))?;
                 ensure!(report.is_complete(), "{direction}: {report:?}");
             }

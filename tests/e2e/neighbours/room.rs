@@ -36,6 +36,9 @@ fn bare_and_counted(agent: fn() -> Agent) -> Result<()> {
     node.start_agent_with(agent())?;
     let Wired { pod, far, outer, .. } = Wired::new(&node, Pod::new("web")?, Kind::Veth, 1)?;
     far.sysctl(&format!("ipv6/conf/{outer}/disable_ipv6"), "1")?;
+    // As `ptp` leaves them.
+    node.ip(&format!("link set {outer} txqueuelen 0"))?;
+    pod.ip("link set eth0 txqueuelen 0")?;
     far.to(&pod).reach()?;
     let settings = || anyhow::Ok([Settings::of(&pod, "eth0")?, Settings::of(&node, &outer)?]);
     let bare = settings()?;

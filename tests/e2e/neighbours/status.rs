@@ -56,6 +56,8 @@ fn without_tcx_the_counters_find_ingress_that_misses_the_host_end() -> Result<()
     node.start_agent_with(Agent::default().without_tcx())?;
     let (peer, mut pod) = (node.peer()?, Pod::new("web")?.ingress("2M"));
     node.add(&Conflist::chained(), &mut pod)?;
+    // The agent would see a filter that is there by the time that it has heard of its own changes.
+    std::thread::sleep(secs(1));
     let index = nix::net::if_::if_nametoindex(pod.host_end().context("no host end")?)?;
     let _delivery = Foreign::new(Verdict::RedirectPeer(index))?.attach(
         &node,

@@ -10,6 +10,7 @@ use weir_tests::prelude::*;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Settings {
     pub gso_max_segs: u32,
+    pub tx_queue_len: u32,
     /// The kind and handle of each, unless it is the kernel's default.
     pub root_qdisc: Option<qdisc::Qdisc>,
     pub ingress_qdisc: Option<qdisc::Qdisc>,
@@ -25,6 +26,7 @@ impl Settings {
     fn read(netlink: &Netlink, link: &Link) -> Result<Self> {
         Ok(Self {
             gso_max_segs: link.gso_max_segs,
+            tx_queue_len: link.tx_queue_len,
             root_qdisc: qdisc::get(netlink, link.index, qdisc::ROOT)?.filter(|it| it.handle != 0),
             ingress_qdisc: qdisc::get(netlink, link.index, qdisc::INGRESS)?,
             filters: filter::list_both_sides(netlink, link.index)?,

@@ -84,14 +84,14 @@ fn drift_is_repaired_and_a_reboot_is_clean() -> Result<()> {
     let pins = fs::read_dir(node.bpf_dir().links(node.attachment(&pod)?.id));
     let pins: Vec<_> = pins.into_iter().flatten().collect::<Result<_, _>>()?;
     pins.iter().try_for_each(|pin| fs::remove_file(pin.path()))?;
-    for (ns, link) in [(&pod.ns, "eth0"), (&*node, &end)] {
-        ns.tc(&format!("qdisc delete dev {link} root"))?;
-        if pins.is_empty() {
-            ns.tc(&format!("qdisc delete dev {link} clsact"))?;
-        }
+    pod.tc("qdisc delete dev eth0 root")?;
+    node.tc(&format!("qdisc delete dev {end} root"))?;
+    // Without tcx, two of the three hooks have gone with their pacers.
+    if pins.is_empty() {
+        node.tc(&format!("qdisc delete dev {end} clsact"))?;
     }
     repaired("qdisc", 2.0)?;
-    repaired("hook", 4.0)?;
+    repaired("hook", if pins.is_empty() { 3.0 } else { 4.0 })?;
     ensure_held(pod.to(&peer))?;
     ensure_held(peer.to(&pod))?;
 

@@ -39,7 +39,7 @@ fn a_repair_does_not_wait_for_the_resync() -> Result<()> {
     };
     let unhook = |ns: &Ns, link: &str, pin: &str| match fs::remove_file(pins.join(pin)) {
         Ok(()) => Ok(String::new()),
-        Err(_) => ns.tc(&format!("filter delete dev {link} egress")),
+        Err(_) => ns.tc(&format!("filter delete dev {link} parent 5745:")),
     };
     let damages: [(&str, &dyn Fn() -> Result<String>); 4] = [
         ("qdisc", &|| pod.tc("qdisc delete dev eth0 root")),

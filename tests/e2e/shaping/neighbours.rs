@@ -69,8 +69,12 @@ fn beside_programs(before: Placement, after: Placement) -> Result<()> {
     let later = attach(pod.host_end().context("no host end")?, after)?;
     // A filter runs after every tcx program, so it displaces none.
     if after != Placement::Filter || Need::Tcx.probe().is_err() {
-        eventually("both hooks are first again", || {
-            ensure!(node.metrics()?.get("weir_agent_repairs_total", &[("kind", "hook")])? >= 2.0);
+        // Nor does it displace a filter of the pacer.
+        let displaced = if after == Placement::Filter { 1.0 } else { 2.0 };
+        eventually("the hooks are first again", || {
+            ensure!(
+                node.metrics()?.get("weir_agent_repairs_total", &[("kind", "hook")])? >= displaced
+            );
             Ok(())
         })?;
     }

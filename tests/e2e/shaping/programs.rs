@@ -178,10 +178,12 @@ fn a_packets_own_timestamp_and_priority_change_nothing() -> Result<()> {
     let (started, mut passed, mut dropped) = (monotonic_nanos()?, 0, 0);
     for round in 0..600 {
         let tstamp = [wall_clock, u64::MAX, 1, 0][round % 4];
-        let priority = [7, class::QDISC, class::SPARSE, 0, 23][round % 5];
+        let priority = [7, class::QDISC, class::QDISC | class::SPARSE, 0, 23][round % 5];
         let frame = &frames[round % 3];
         let (verdict, out) = Skb { tstamp, priority, gso_size: 0 }.run_on(&shaper, frame)?;
-        if verdict == DROP {
+        // As a filter of the pacer, the hook leaves the dropping to `fq`, by a time an hour away.
+        let far_off = monotonic_nanos()? + 3_000_000_000_000;
+        if verdict == DROP || (far_off..far_off + 1_000_000_000_000).contains(&out.tstamp) {
             dropped += 1;
             continue;
         }
@@ -191,7 +193,7 @@ fn a_packets_own_timestamp_and_priority_change_nothing() -> Result<()> {
         match pacer {
             Pacer::Fq => ensure!(out.priority & 0xf != 7, "an old fq would not pace {out:?}"),
             Pacer::Htb => ensure!(
-                out.priority == if is_queued { class::BULK } else { class::SPARSE },
+                out.priority == class::QDISC | if is_queued { class::BULK } else { class::SPARSE },
                 "{out:?}"
             ),
         }

@@ -30,7 +30,7 @@ fn tcp_is_held_and_counted_behind_ptp() -> Result<()> {
     let peer = node.peer()?;
     let mut pod = Pod::new("web")?.ingress("4M").egress("2M");
     node.add(&Conflist::chained().dual_stack(), &mut pod)?;
-    ensure!(pod.tc("qdisc show dev eth0")?.contains(&format!("qdisc {} 5745:", status.pacer)));
+    ensure!(pod.tc("qdisc show dev eth0")?.contains(&format!("qdisc {} 574", status.pacer)));
     ensure!(pod.link_names()? == ["lo", "eth0"], "a veth got an ifb");
 
     for (route, limit, noun, congestion) in [

@@ -29,6 +29,15 @@ const MAX_REBOOTS: usize = 5;
 const CLIPPY: &str = "clippy --workspace --all-targets --locked -- -D warnings";
 const CLIPPY_OF_FUZZ: &str =
     "clippy --manifest-path fuzz/Cargo.toml --no-default-features -- -D warnings";
+/// The kernel patches its packet path when the first user of one of these features comes,
+/// and when the last goes. Under traffic that can crash the emulator, so each gets a user
+/// that stays, on the virtual machine's own unused links.
+const HOLD_STATIC_KEYS: &str = "tc qdisc add dev lo clsact
+    tc filter add dev lo ingress u32 match u8 0 0
+    ip link add wg0 up type wireguard
+    nft 'table netdev t { chain c { type filter hook ingress device lo priority 0; }; }
+         table ip t { chain c { type filter hook input priority 0; }; }'
+    exec \"$@\"";
 /// Tells the rig where the previous release's programs are.
 const PREVIOUS_RELEASE: &str = "WEIR_TEST_PREVIOUS_RELEASE";
 /// Tells the rig where podman and systemd are.
@@ -226,7 +235,11 @@ fn end_to_end(
     fs::create_dir_all(&out)?;
     fs::write(&report, "")?;
     vars.push(("WEIR_TEST_REPORT", report.to_string_lossy().into_owned()));
-    let mut command = vec![harness.to_owned()];
+    let mut command = Vec::new();
+    if stage.machine() != Machine::Host {
+        command.extend(["sh", "-c", HOLD_STATIC_KEYS, "sh"].map(str::to_owned));
+    }
+    command.push(harness.to_owned());
     command.extend(args.filter.clone());
     command.extend(args.nocapture.then(|| "--nocapture".to_owned()));
 

@@ -5,53 +5,20 @@
 use anyhow::{Context, Result, ensure};
 use aya::sys::{Stats, enable_stats};
 use weir_api::bond_status::{Detection, LinkState};
-use weir_dataplane::{bond::TRACERS, maps::Hook};
+use weir_dataplane::bond::TRACERS;
 use weir_tests::{
-    conflist::{self, Conflist},
+    conflist::Conflist,
     lan::{Lan, Nic},
     needs::Need,
     node::Node,
     pod::Pod,
-    traffic::Flood,
-    wait::{PATIENCE, eventually},
+    wait::eventually,
 };
 
 use super::{
-    LIMIT, Method, ROUNDS, Timing, bonds,
+    Method, ROUNDS, Timing, bonds,
     loaded::{Loaded, read_again},
 };
-
-const PAYLOAD: usize = 64;
-const PACKETS_PER_SECOND: f64 = 20e3;
-const PACKETS_IN_A_ROUND: u64 = 500;
-
-/// `PodQueue` acts on a mark in `tc_index`, which a test run cannot set. All
-/// that a limited macvlan pod receives has it.
-pub fn queue(node: &Node, lan: &Lan) -> Result<Vec<Timing>> {
-    let cable = lan.cable(node, Nic::Veth)?;
-    node.ip(&format!("link set {} up", cable.name))?;
-    let list = Conflist::new([conflist::macvlan(&cable.name, conflist::ipam()), conflist::weir()]);
-    let mut pod = Pod::new("queued")?.ingress(LIMIT);
-    let stubs = Loaded::stubs_of(node, || Ok(node.add(&list, &mut pod).map(drop)?))?;
-    let (stub, route) = (stubs.nth(Hook::PodQueue.program(), 0)?, lan.peer.to(&pod));
-    route.reach()?;
-
-    let stats = enable_stats(Stats::RunTime)?;
-    let rate = PACKETS_PER_SECOND * PAYLOAD as f64 * 8.0;
-    let flood = Flood::new(rate, PATIENCE).size(PAYLOAD).start(route)?;
-    let more = || flood.wait_for_more(PACKETS_IN_A_ROUND * PAYLOAD as u64);
-    let nanos = (0..ROUNDS).map(|_| mean_during(stub.info.id(), more)).collect::<Result<_>>()?;
-    flood.stop()?;
-    drop(stats);
-
-    let runs = read_again(stub.info.id())?.run_count();
-    let ifb = pod.ip_json("-stats link show type ifb")?;
-    let queued = ifb.as_array().into_iter().flatten();
-    let queued: u64 = queued.filter_map(|it| it["stats64"]["rx"]["packets"].as_u64()).sum();
-    ensure!(queued >= runs - runs / 10, "only {queued} of {runs} packets went to the ifb");
-    node.del(&list, &mut pod)?;
-    Ok(vec![Timing { program: stub.program, case: "to the ifb", method: Method::Live, nanos }])
-}
 
 /// Each round cuts the active link, and mends it. The links are taps, whose far
 /// ends notice nothing, so every call that is timed is about a member.
