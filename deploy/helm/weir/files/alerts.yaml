@@ -59,7 +59,7 @@ groups:
           summary: The agent at {{ $labels.instance }} has little room for more pod interfaces.
           description: Interfaces past the maximum are neither counted nor limited.
       - alert: WeirPodEvadesItsQueue
-        expr: rate(weir_pod_dropped_packets_total{reason="backstop"}[5m]) > 10
+        expr: rate(weir_pod_dropped_packets_total{reason="backstop", direction="egress"}[5m]) > 10
         for: 10m
         labels: {severity: warning}
         annotations:
