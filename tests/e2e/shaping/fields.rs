@@ -90,9 +90,18 @@ fn the_queue_in_a_pod_leaves_them_alone() -> Result<()> {
     let ipam = json!({"type": "host-local", "ranges": [[range]]});
     let list = Conflist::new([conflist::macvlan("peer0", ipam), conflist::weir()]);
     let mut pod = Pod::new("web")?.ingress("2M");
-    let between = add_around(&node, &list, &mut pod, |pod| observer(pod, "eth0", Ingress))?;
+    node.add(&list, &mut pod)?;
+    let ifb = pod.link_names()?.into_iter().find(|name| name.starts_with("weirq"));
+    let on_ifb = observer(&pod, &ifb.context("no ifb")?, Egress)?;
     flood(peer.to(&pod))?;
-    ensure_untouched("between the two hooks", &between)
+    ensure_untouched("into the queue", &on_ifb)?;
+
+    // The agent polices once it has seen this one, and a policer works out no hash.
+    let behind = observer(&pod, "eth0", Ingress)?;
+    flood(peer.to(&pod))?;
+    let (packets, fields) = (behind.packets()?, behind.fields()?);
+    ensure!(packets > FLOWS as u64 && fields.marks == [0; 2], "of {packets}, {fields:?}");
+    Ok(())
 }
 
 fn an_uplink_leaves_them_alone() -> Result<()> {

@@ -151,7 +151,7 @@ fn finds_each_fault_of_a_running_node() -> Result<()> {
 
     let host_end = pod.host_end().context("no host end")?;
     node.tc(&format!("qdisc replace dev {host_end} root handle 7: pfifo"))?;
-    soon(&[("failed", "limits", "another program's root qdisc")])?;
+    soon(&[("warning", "limits", "root qdisc, pfifo, so the queue is in the pod")])?;
     node.tc(&format!("qdisc delete dev {host_end} root"))?;
     let mut second = Pod { interface: "net1".to_owned(), ..pod.clone() };
     let ipam = json!({"type": "host-local", "subnet": "198.18.64.0/24"});
