@@ -1,20 +1,50 @@
 //! The rig's own instruments, checked against the stock plugins.
 
-use weir_tests::prelude::*;
+use weir_tests::{prelude::*, stats};
 
 pub fn cases() -> Vec<Case> {
     vec![
         case!(generators_measure_the_stock_shaper).host_only(),
-        case!(requests_measure_a_known_delay).needs(Need::Netem),
+        case!(requests_measure_a_known_delay),
+        case!(a_long_path_keeps_every_packet_in_order),
+        case!(flows_take_their_own_routes).host_only(),
     ]
 }
 
 fn requests_measure_a_known_delay() -> Result<()> {
     let node = Node::new()?;
-    let peer = node.peer()?;
-    node.tc("qdisc add dev peer0 root netem delay 50ms")?;
+    let peer = node.distant_peer(Path::of(millis(50)))?;
     let requests = Requests::every(millis(10)).count(10).grace(secs(20)).run(node.to(&peer))?;
     ensure!(requests.lost() == 0 && requests.quantile_ms(0.0) >= 50.0, "{requests:?}");
+    Ok(())
+}
+
+fn a_long_path_keeps_every_packet_in_order() -> Result<()> {
+    let node = Node::new()?;
+    let path = Path { round_trip: millis(100), jitter: millis(20) };
+    node.remove_peer(node.distant_peer(path)?)?;
+    let peer = node.distant_peer(path)?;
+    let burst = Numbered::every(millis(0)).size(1400).count(3000).grace(secs(20));
+    for route in [node.to(&peer), node.to_v6(&peer)] {
+        route.reach()?;
+        let report = burst.run(route)?;
+        ensure!(report.is_complete() && report.reordered == 0, "{report:?}");
+    }
+    Ok(())
+}
+
+fn flows_take_their_own_routes() -> Result<()> {
+    let node = Node::new()?;
+    let limit = json!({"ingressRate": 100_000_000, "ingressBurst": 1_000_000});
+    let list = Conflist::new([conflist::ptp(conflist::ipam()), conflist::bandwidth()]).with(limit);
+    let mut pod = Pod::new("web")?;
+    node.add(&list, &mut pod)?;
+    let far = node.distant_peer(Path::of(millis(100)))?;
+    let near = node.distant_peer(Path::of(millis(20)))?;
+    let tcp = Tcp::lasting(secs(2)).warm_up(secs(1)).run_over(&[far.to(&pod), near.to(&pod)])?;
+    ensure!((least_load() * 100e6..110e6).contains(&tcp.steady.goodput()), "{tcp:?}");
+    let least: Vec<_> = tcp.steady.flow_rtts_ms.iter().map(|rtts| stats::min(rtts)).collect();
+    ensure!(least[0] >= 100.0 && (20.0..least[0]).contains(&least[1]), "{least:?}");
     Ok(())
 }
 

@@ -23,6 +23,7 @@ pub mod cluster;
 pub mod cni;
 pub mod conflist;
 pub mod cores;
+mod delay_line;
 pub mod harness;
 pub mod http;
 pub mod inventory;
@@ -32,6 +33,7 @@ pub mod metrics;
 pub mod needs;
 pub mod node;
 pub mod ns;
+pub mod peer;
 pub mod pod;
 pub mod podman;
 pub mod process;
@@ -61,6 +63,7 @@ pub mod prelude {
         needs::Need,
         node::Node,
         ns::Ns,
+        peer::Path,
         pod::Pod,
         process::{CommandExt, Daemon, binary},
         traffic::{Congestion, Flood, Numbered, Requests, Tcp, least_load},

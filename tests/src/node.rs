@@ -1,17 +1,14 @@
 //! The sandbox as a Kubernetes node: its plugins, its agent and its neighbours.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     env,
     fs::{self, Permissions},
     ops::Deref,
     os::unix::fs::{PermissionsExt, symlink},
     path::PathBuf,
     process::{Command, ExitStatus},
-    sync::{
-        Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicU8, Ordering},
-    },
+    sync::{Mutex, MutexGuard, PoisonError},
 };
 
 use anyhow::{Context, Result, bail, ensure};
@@ -36,6 +33,7 @@ use crate::{
     lan::Cable,
     metrics::Metrics,
     ns::Ns,
+    peer::{Path, Peer},
     pod::Pod,
     process::{CommandExt, Daemon, binary},
     release::Release,
@@ -51,14 +49,16 @@ pub const STOCK_PLUGINS: &str = "/usr/lib/cni";
 #[derive(Debug)]
 pub struct Node {
     ns: Ns,
-    peers: AtomicU8,
+    /// The numbers that no peer has.
+    free_peers: Mutex<BTreeSet<u8>>,
     agent: Mutex<Option<Daemon>>,
 }
 
 impl Node {
     /// A node that forwards packets, with no agent yet.
     pub fn new() -> Result<Self> {
-        let node = Self { ns: Ns::current("node")?, peers: 0.into(), agent: None.into() };
+        let free_peers = Mutex::new((0..=u8::MAX).collect());
+        let node = Self { ns: Ns::current("node")?, free_peers, agent: None.into() };
         node.sysctl("ipv4/ip_forward", "1")?;
         node.sysctl("ipv6/conf/all/forwarding", "1")?;
         skip_duplicate_address_detection(&node)?;
@@ -112,25 +112,29 @@ impl Node {
     /// Another machine, routed through the node. The Nth has 198.19.N.2 and
     /// fd00:19:N::2 on its `eth0`, and the node has .1 and ::1 on `peerN`.
     pub fn peer(&self) -> Result<Ns> {
-        let n = self.peers.fetch_add(1, Ordering::Relaxed);
-        let (v4, v6) = (format!("198.19.{n}."), format!("fd00:19:{n}::"));
-        let mut peer = Ns::new("peer")?;
-        skip_duplicate_address_detection(&peer)?;
-        self.ip_batch(&format!(
-            "link add peer{n} up type veth peer name eth0 netns {}
-             address add {v4}1/24 dev peer{n}
-             address add {v6}1/64 dev peer{n} nodad",
-            peer.name()
-        ))?;
-        peer.ip_batch(&format!(
-            "link set eth0 up
-             address add {v4}2/24 dev eth0
-             address add {v6}2/64 dev eth0 nodad
-             route add default via {v4}1
-             route add default via {v6}1"
-        ))?;
-        peer.addresses = vec![format!("{v4}2").parse()?, format!("{v6}2").parse()?];
-        Ok(peer)
+        Ok(self.distant_peer(Path::default())?.ns)
+    }
+
+    /// The same at the end of `path`: by netem, or else by a delay line in this process.
+    pub fn distant_peer(&self, path: Path) -> Result<Peer> {
+        self.seeded_peer(path, 0)
+    }
+
+    /// The same, with other jitter for each `seed`.
+    pub fn seeded_peer(&self, path: Path, seed: u64) -> Result<Peer> {
+        let number = self.free_peers().pop_first().context("a node has at most 256 peers")?;
+        Peer::new(self, number, path, seed)
+    }
+
+    /// A later peer gets its number.
+    pub fn remove_peer(&self, peer: Peer) -> Result<()> {
+        self.ip(&format!("link delete peer{}", peer.number))?;
+        self.free_peers().insert(peer.number);
+        peer.remove()
+    }
+
+    fn free_peers(&self) -> MutexGuard<'_, BTreeSet<u8>> {
+        self.free_peers.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Runs `weirctl` with `args`, split at spaces.
@@ -356,6 +360,6 @@ impl Deref for Node {
 }
 
 /// It would keep each new link silent for a second or two.
-fn skip_duplicate_address_detection(ns: &Ns) -> Result<()> {
+pub(crate) fn skip_duplicate_address_detection(ns: &Ns) -> Result<()> {
     ns.sysctl("ipv6/conf/default/accept_dad", "0")
 }

@@ -48,7 +48,7 @@ pub enum Layer {
     Ip = libc::IFF_TUN as isize,
 }
 
-fn open(ns: &Ns, name: &str, flags: libc::c_int) -> Result<File> {
+pub(crate) fn open(ns: &Ns, name: &str, flags: libc::c_int) -> Result<File> {
     let mut options = OpenOptions::new();
     options.read(true).write(true).custom_flags(libc::O_NONBLOCK);
     let tap = ns.enter(|| options.open("/dev/net/tun").context("open /dev/net/tun"))?;

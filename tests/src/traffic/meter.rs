@@ -48,13 +48,18 @@ impl Meter {
         true
     }
 
+    /// Since the first byte.
+    pub fn elapsed(&self) -> Duration {
+        self.first.map_or(Duration::ZERO, |first| first.elapsed())
+    }
+
     pub fn is_over(&self) -> Result<bool> {
         ensure!(self.first.is_some() || self.created.elapsed() < PATIENCE, "nothing arrived");
         Ok(self.first.is_some_and(|first| first.elapsed() >= self.length))
     }
 
     pub fn finish(mut self) -> Throughput {
-        let elapsed = self.first.map_or(Duration::ZERO, |first| first.elapsed().min(self.length));
+        let elapsed = self.elapsed().min(self.length);
         let bytes = self.bytes.iter().sum();
         self.bytes.resize(elapsed.as_secs() as usize, 0);
         let seconds = self.bytes.iter().map(|&bytes| bytes as f64 * 8.0).collect();

@@ -28,7 +28,7 @@ pub use meter::Throughput;
 use nix::sys::socket::{setsockopt, sockopt};
 pub use numbered::{Numbered, NumberedReport};
 pub use requests::{Requests, RequestsReport};
-pub use tcp::{Congestion, Tcp, TcpReport};
+pub use tcp::{Congestion, Steady, Tcp, TcpReport};
 
 use crate::{
     harness::is_emulated,

@@ -47,6 +47,7 @@ impl Congestion {
 #[derive(Debug, Clone, Copy)]
 pub struct Tcp {
     length: Duration,
+    warm_up: Duration,
     flows: usize,
     congestion: Congestion,
 }
@@ -64,11 +65,44 @@ pub struct TcpReport {
     pub data_segments: u64,
     /// The senders' smoothed round trips, read ten times a second.
     pub rtts_ms: Vec<f64>,
+    pub steady: Steady,
+}
+
+/// What came after the warm-up. Flows are in the order of their routes.
+#[derive(Debug, Clone)]
+pub struct Steady {
+    /// Payload bits a second of each flow.
+    pub flow_goodputs: Vec<f64>,
+    /// Each sender's smoothed round trips.
+    pub flow_rtts_ms: Vec<Vec<f64>>,
+}
+
+impl Steady {
+    /// Payload bits a second of all flows.
+    pub fn goodput(&self) -> f64 {
+        self.flow_goodputs.iter().sum()
+    }
+
+    pub fn fairness(&self) -> f64 {
+        stats::jain(&self.flow_goodputs)
+    }
+}
+
+/// Of one flow, in the whole run and after the warm-up.
+#[derive(Clone, Default)]
+struct Tally<T> {
+    all: T,
+    steady: T,
 }
 
 impl TcpReport {
     pub fn retransmit_share(&self) -> f64 {
         self.retransmitted_segments as f64 / self.data_segments as f64
+    }
+
+    /// Segments that were sent again because they did not arrive.
+    pub fn lost_segments(&self) -> u64 {
+        self.retransmitted_segments.saturating_sub(self.needless_retransmits)
     }
 
     pub fn fairness(&self) -> f64 {
@@ -80,9 +114,15 @@ impl Tcp {
     /// One CUBIC flow, for `length` from its first byte. A broken connection
     /// is an error.
     pub fn lasting(length: Duration) -> Self {
-        Self { length, flows: 1, congestion: Congestion::Cubic }
+        Self { length, warm_up: Duration::ZERO, flows: 1, congestion: Congestion::Cubic }
     }
 
+    /// The start of the run, which [`TcpReport::steady`] leaves out.
+    pub fn warm_up(self, warm_up: Duration) -> Self {
+        Self { warm_up, ..self }
+    }
+
+    /// On each route.
     pub fn flows(self, flows: usize) -> Self {
         Self { flows, ..self }
     }
@@ -93,31 +133,55 @@ impl Tcp {
 
     /// Returns once every flow is connected.
     pub fn start(self, route: Route<'_>) -> Result<Running<TcpReport>> {
-        let (senders, receivers) = self.connect(route)?;
+        self.start_over(&[route])
+    }
+
+    /// The same with flows on each of `routes`, all in one report.
+    pub fn start_over(self, routes: &[Route<'_>]) -> Result<Running<TcpReport>> {
+        let (mut senders, mut receivers) = (Vec::new(), Vec::new());
+        for &route in routes {
+            let (from, to) = self.connect(route)?;
+            senders.extend(from);
+            receivers.extend(to);
+        }
         Ok(Running::spawn(move |control| {
-            let (rtts_ms, (received, flow_bytes)) = thread::scope(|scope| {
-                let sending =
-                    scope.spawn(|| send(&senders, control).inspect_err(|_| control.stop()));
-                let received = receive(&receivers, self.length, control);
+            let (rtts, (received, bytes)) = thread::scope(|scope| {
+                let sending = scope.spawn(|| {
+                    send(&senders, self.warm_up, control).inspect_err(|_| control.stop())
+                });
+                let received = receive(&receivers, self, control);
                 control.stop();
                 anyhow::Ok((join(sending)?, received?))
             })?;
             let infos = senders.iter().map(TcpInfo::of).collect::<Result<Vec<_>, _>>()?;
             let total = |field: fn(&TcpInfo) -> u32| infos.iter().map(field).map(u64::from).sum();
+            let seconds = received.elapsed.saturating_sub(self.warm_up).as_secs_f64();
+            let steady = Steady {
+                flow_goodputs: bytes
+                    .iter()
+                    .map(|flow| flow.steady as f64 * 8.0 / seconds)
+                    .collect(),
+                flow_rtts_ms: rtts.iter().map(|flow| flow.steady.clone()).collect(),
+            };
             Ok(TcpReport {
                 received,
-                flow_bytes,
+                flow_bytes: bytes.iter().map(|flow| flow.all).collect(),
                 retransmitted_segments: total(|info| info.retransmitted_segments),
                 needless_retransmits: total(|info| info.doubled_segments),
                 reorderings: total(|info| info.reorderings),
                 data_segments: total(|info| info.data_segments),
-                rtts_ms,
+                rtts_ms: rtts.into_iter().flat_map(|flow| flow.all).collect(),
+                steady,
             })
         }))
     }
 
     pub fn run(self, route: Route<'_>) -> Result<TcpReport> {
         self.start(route)?.wait()
+    }
+
+    pub fn run_over(self, routes: &[Route<'_>]) -> Result<TcpReport> {
+        self.start_over(routes)?.wait()
     }
 
     fn connect(self, route: Route<'_>) -> Result<(Vec<Socket>, Vec<Socket>)> {
@@ -158,17 +222,22 @@ fn wait_for(sockets: &[Socket], events: PollFlags) -> Result<Vec<usize>> {
     Ok((0..fds.len()).filter(|&flow| fds[flow].any() == Some(true)).collect())
 }
 
-fn send(sockets: &[Socket], control: &Control) -> Result<Vec<f64>> {
+fn send(sockets: &[Socket], warm_up: Duration, control: &Control) -> Result<Vec<Tally<Vec<f64>>>> {
     let chunk = vec![0; CHUNK];
-    let (mut rtts_ms, mut sampled) = (Vec::new(), Instant::now());
+    let mut rtts_ms = vec![Tally::<Vec<f64>>::default(); sockets.len()];
+    let (start, mut sampled) = (Instant::now(), Instant::now());
     while !control.is_stopped() {
         for flow in wait_for(sockets, PollFlags::POLLOUT)? {
             ready(sockets[flow].send(&chunk)).context("a connection broke")?;
         }
         if sampled.elapsed() >= RTT_SAMPLE_INTERVAL {
             sampled = Instant::now();
-            for socket in sockets {
-                rtts_ms.push(f64::from(TcpInfo::of(socket)?.smoothed_rtt_micros) / 1e3);
+            for (socket, flow) in sockets.iter().zip(&mut rtts_ms) {
+                let rtt = f64::from(TcpInfo::of(socket)?.smoothed_rtt_micros) / 1e3;
+                flow.all.push(rtt);
+                if start.elapsed() >= warm_up {
+                    flow.steady.push(rtt);
+                }
             }
         }
     }
@@ -177,10 +246,11 @@ fn send(sockets: &[Socket], control: &Control) -> Result<Vec<f64>> {
 
 fn receive(
     sockets: &[Socket],
-    length: Duration,
+    tcp: Tcp,
     control: &Control,
-) -> Result<(Throughput, Vec<u64>)> {
-    let (mut meter, mut flow_bytes) = (Meter::new(length), vec![0; sockets.len()]);
+) -> Result<(Throughput, Vec<Tally<u64>>)> {
+    let (mut meter, mut flow_bytes) =
+        (Meter::new(tcp.length), vec![Tally::default(); sockets.len()]);
     let mut buffer = vec![0; 32 * CHUNK];
     while !control.is_stopped() && !meter.is_over()? {
         for flow in wait_for(sockets, PollFlags::POLLIN)? {
@@ -189,7 +259,10 @@ fn receive(
                 .context("a connection broke")?;
             ensure!(bytes > 0, "a connection was closed");
             if meter.record(bytes) {
-                flow_bytes[flow] += bytes as u64;
+                flow_bytes[flow].all += bytes as u64;
+                if meter.elapsed() >= tcp.warm_up {
+                    flow_bytes[flow].steady += bytes as u64;
+                }
                 control.advance(bytes);
             }
         }
