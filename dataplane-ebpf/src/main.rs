@@ -9,6 +9,7 @@ mod bond;
 mod maps;
 mod shaping;
 mod skb;
+mod steering;
 
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]

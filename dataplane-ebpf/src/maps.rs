@@ -12,6 +12,7 @@ use weir_dataplane::{
     Direction,
     maps::{Attachment, Counters, Hook, MAX_ATTACHMENTS, MAX_SUBNETS, Owner, Slot, Subnet, Volume},
     shaper::{Flows, State},
+    steering::Windows,
     wire::Size,
 };
 
@@ -34,6 +35,8 @@ static COUNTERS: PerCpuHashMap<Slot, [Counters; 2]> =
 static SHAPERS: Array<State> = Array::pinned(2 * MAX_ATTACHMENTS, 0);
 #[map]
 static FLOWS: HashMap<u32, Flows> = HashMap::pinned(2 * MAX_ATTACHMENTS, BPF_F_NO_PREALLOC);
+#[map]
+static WINDOWS: HashMap<Slot, Windows> = HashMap::pinned(MAX_ATTACHMENTS, BPF_F_NO_PREALLOC);
 #[map]
 static UNSHAPED: LpmTrie<Subnet, u8> = LpmTrie::pinned(MAX_SUBNETS, BPF_F_NO_PREALLOC);
 /// The smallest size that is a whole number of pages on every architecture.
@@ -72,6 +75,12 @@ pub fn flows(slot: Slot, direction: Direction) -> Option<&'static Flows> {
     // SAFETY: a removed entry stays valid memory while a program runs, and any
     // bytes are a valid table.
     unsafe { FLOWS.get(slot.shaper(direction)) }
+}
+
+#[inline(always)]
+pub fn windows(slot: Slot) -> Option<&'static Windows> {
+    // SAFETY: as in `flows`.
+    unsafe { WINDOWS.get(slot) }
 }
 
 #[inline(always)]

@@ -6,7 +6,7 @@ use aya_log_ebpf::debug;
 use weir_dataplane::{
     Direction,
     maps::{Attachment, DropReason, Flags, Slot, Subnet, class},
-    shaper::{Pacer, Packet, Release, ShaperConfig, Verdict, tag},
+    shaper::{Kind, Pacer, Packet, Release, ShaperConfig, State, Verdict, tag},
     time::{Instant, Ticks},
     wire::{Network, Size},
 };
@@ -14,6 +14,7 @@ use weir_dataplane::{
 use crate::{
     maps,
     skb::{self, DROP, NEXT, Skb},
+    steering,
 };
 
 /// Stands in for the [`tag`] on a frame that is not IP, which loses its departure
@@ -45,6 +46,9 @@ pub fn weir_pod_out(ctx: TcContext) -> i32 {
     if !passes {
         return context.refuse_to_sender();
     }
+    if context.has(Flags::STEER_IN_POD) {
+        context.steer();
+    }
     if !has_host_in {
         remove_tags(context.skb);
         context.count();
@@ -59,6 +63,9 @@ pub fn weir_host_in(ctx: TcContext) -> i32 {
         return DROP;
     }
     remove_tags(context.skb);
+    if context.has(Flags::STEER_AT_HOST) {
+        context.steer();
+    }
     if context.has(Flags::HOST_IN) {
         context.count();
     }
@@ -203,9 +210,38 @@ impl PacketContext {
 
     #[inline(always)]
     fn is_limited(&self) -> bool {
-        self.config().is_limited()
-            && !maps::bypassed()
-            && !(self.has(Flags::UNSHAPED) && self.peer().is_some_and(maps::is_unshaped))
+        self.config().is_limited() && !self.is_exempt()
+    }
+
+    /// Whether no limit applies to the packet's peer.
+    #[inline(always)]
+    fn is_exempt(&self) -> bool {
+        maps::bypassed() || self.has(Flags::UNSHAPED) && self.peer().is_some_and(maps::is_unshaped)
+    }
+
+    /// For a packet that the pod sends.
+    #[inline(always)]
+    fn steer(&self) {
+        let is_limited = self.attachment.shapers[Direction::Ingress as usize].is_limited();
+        steering::steer(self.skb, self.slot, self.attachment, !is_limited || self.is_exempt());
+    }
+
+    /// Reads the headers, if they could matter. Of packets that skip the pacer, only the
+    /// answer to a handshake does.
+    #[inline(always)]
+    fn kind(&self, state: &State, skips_pacer: bool, now: Instant) -> Kind {
+        let is_steered = self.direction == Direction::Ingress && self.has(Flags::STEER);
+        if is_steered && (!skips_pacer || state.awaits_handshake(now)) {
+            let queue = weir_dataplane::steering::Queue { config: self.config(), state, now };
+            steering::receive(self.skb, self.slot, &queue)
+        } else if !skips_pacer
+            && self.size.bytes <= Kind::MAX_ACK_BYTES
+            && steering::is_pure_ack(self.skb)
+        {
+            Kind::Ack
+        } else {
+            Kind::Plain
+        }
     }
 
     #[inline(always)]
@@ -243,7 +279,9 @@ impl PacketContext {
         };
         let nanos = skb::monotonic_nanos();
         let now = Instant::from_nanos(nanos);
-        if self.config().admit_idle(state, self.size.bytes, release, now) {
+        let skips_pacer = self.config().admit_idle(state, self.size.bytes, release, now);
+        let kind = self.kind(state, skips_pacer, now);
+        if skips_pacer {
             // `fq` keeps order only among packets of one hash.
             if release == Release::OnTime {
                 self.skb.flow_hash();
@@ -252,7 +290,7 @@ impl PacketContext {
             return true;
         }
         let Some(flows) = maps::flows(self.slot, self.direction) else { return true };
-        let packet = Packet { bytes: self.size.bytes, flow_hash: self.skb.flow_hash() };
+        let packet = Packet { bytes: self.size.bytes, flow_hash: self.skb.flow_hash(), kind };
         let segments = u64::from(self.size.segments);
         let mark = || {
             let marked = self.skb.mark_congestion();
@@ -428,13 +466,16 @@ impl PacketContext {
         maps::count(self.slot, self.direction, |counters| {
             counters.drops[reason as usize] += u64::from(self.size.segments);
         });
-        log_drop(self.slot.0, self.direction as u8, reason as u8, self.size.bytes);
+        weir_log_drop(self.slot.0, self.direction as u32, reason as u32, self.size.bytes);
     }
 }
 
-/// The level is a constant by the time that the verifier sees this, so it
-/// removes the body unless debug output is on.
+/// The level is a constant by the time that the verifier sees this, so it removes the body
+/// unless debug output is on. As a global function, it is verified once and not for each path
+/// that leads to it. Those must return a number.
 #[inline(never)]
-fn log_drop(slot: u32, direction: u8, reason: u8, bytes: u32) {
+#[unsafe(no_mangle)]
+extern "C" fn weir_log_drop(slot: u32, direction: u32, reason: u32, bytes: u32) -> u32 {
     debug!((), "drop: slot {} way {} reason {} bytes {}", slot, direction, reason, bytes);
+    0
 }

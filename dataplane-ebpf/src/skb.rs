@@ -14,7 +14,8 @@ use aya_ebpf::{
 use weir_dataplane::{
     bond::MacAddr,
     maps::Slot,
-    wire::{Network, Size},
+    tcp::{Headers, Segment},
+    wire::{ETHERNET, Network, Size},
 };
 
 /// Go on to the next program: `TCX_NEXT`, and `TC_ACT_UNSPEC` under clsact.
@@ -27,7 +28,7 @@ const MONOTONIC: u8 = 1;
 const DOT1Q: u16 = 0x8100;
 const PACKET_HOST: u32 = 0;
 const PACKET_OTHERHOST: u32 = 3;
-/// `BPF_F_RECOMPUTE_CSUM` is not wanted: no checksum covers this header.
+/// `BPF_F_RECOMPUTE_CSUM` is not wanted: no change of Weir's alters the sum over a packet.
 const NO_FLAGS: u64 = 0;
 
 /// The tag that the kernel has taken out of a frame's bytes. An enum would leave
@@ -143,10 +144,15 @@ impl Skb {
     /// the packet's linear part.
     #[inline(always)]
     pub fn network_bytes<const N: usize>(self, offset: u32) -> Option<[u8; N]> {
-        let mut bytes = MaybeUninit::<[u8; N]>::uninit();
-        // SAFETY: the helper fills all N bytes, with zeros if it fails.
+        self.load(offset)
+    }
+
+    #[inline(always)]
+    fn load<T: Copy, const N: usize>(self, offset: u32) -> Option<[T; N]> {
+        let mut values = MaybeUninit::<[T; N]>::uninit();
+        // SAFETY: the helper fills all the bytes, and `T` is only ever an integer.
         unsafe {
-            let (to, len) = (bytes.as_mut_ptr().cast(), N as u32);
+            let (to, len) = (values.as_mut_ptr().cast(), size_of::<[T; N]>() as u32);
             let status = helper::bpf_skb_load_bytes_relative(
                 self.0.cast(),
                 offset,
@@ -154,8 +160,47 @@ impl Skb {
                 len,
                 BPF_HDR_START_NET,
             );
-            (status == 0).then(|| bytes.assume_init())
+            (status == 0).then(|| values.assume_init())
         }
+    }
+
+    #[inline(always)]
+    pub fn tcp(self) -> Option<Segment> {
+        Segment::parse(self.network(), &self)
+    }
+
+    /// Rewrites a segment's receive window, and its checksum unless the NIC is left to fill
+    /// that in. Says whether it could.
+    #[inline(always)]
+    pub fn set_window(self, segment: &Segment, window: u16) -> bool {
+        // The helpers that write count from the link's header, and a tun has none.
+        let mut header = ETHERNET + segment.offset;
+        if !self.has_numbers_of(segment, header) {
+            header = segment.offset;
+            if !self.has_numbers_of(segment, header) {
+                return false;
+            }
+        }
+        let (old, new) = (segment.window.to_be(), window.to_be());
+        let (checksum, field) = (header + Segment::CHECKSUM, header + Segment::WINDOW);
+        // SAFETY: the context is valid, and no pointer into the packet exists. Once the first
+        // helper has made the header writable, the second cannot fail; it reads two bytes.
+        unsafe {
+            helper::bpf_l4_csum_replace(self.0, checksum, old.into(), new.into(), 2) == 0
+                && helper::bpf_skb_store_bytes(self.0, field, (&raw const new).cast(), 2, NO_FLAGS)
+                    == 0
+        }
+    }
+
+    /// Whether the segment's header is at this offset from the start of the frame.
+    #[inline(always)]
+    fn has_numbers_of(self, segment: &Segment, header: u32) -> bool {
+        let mut numbers = [0u32; 2];
+        let (offset, to) = (header + Segment::SEQ, numbers.as_mut_ptr().cast());
+        // SAFETY: the helper writes eight bytes.
+        let status = unsafe { helper::bpf_skb_load_bytes(self.0.cast(), offset, to, 8) };
+        let [seq, ack] = numbers.map(u32::from_be);
+        status == 0 && seq == segment.seq.0 && ack == segment.ack.0
     }
 
     /// The kernel's own figure knows a tunnel's inner headers, but before 6.19
@@ -278,6 +323,18 @@ impl Skb {
     pub fn claim_for_host(self) {
         // SAFETY: the context is valid.
         unsafe { helper::bpf_skb_change_type(self.raw(), PACKET_HOST) };
+    }
+}
+
+impl Headers for Skb {
+    #[inline(always)]
+    fn words<const N: usize>(&self, offset: u32) -> Option<[u32; N]> {
+        self.load(offset)
+    }
+
+    #[inline(always)]
+    fn byte(&self, offset: u32) -> Option<u8> {
+        self.load(offset).map(|[byte]| byte)
     }
 }
 

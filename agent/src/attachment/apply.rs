@@ -242,6 +242,12 @@ impl<'a> Applier<'a> {
                 }
                 self.datapath.maps.add_shaper(self.slot, direction)
             }
+            Resource::WindowTable => {
+                if self.stage == Stage::Resync && self.old.flags.intersects(Flags::STEER) {
+                    return Ok(());
+                }
+                self.datapath.maps.add_windows(self.slot)
+            }
             Resource::Pacer(place) => self.ensure_pacer(place, desired),
             Resource::GsoCap => {
                 let segments = config(Direction::Egress).gso_segments();
@@ -277,6 +283,7 @@ impl<'a> Applier<'a> {
             Resource::FlowTable(direction) => {
                 self.datapath.maps.remove_shaper(self.slot, direction)
             }
+            Resource::WindowTable => self.datapath.maps.remove_windows(self.slot),
             Resource::Pacer(place) => {
                 if place == Place::Tap && self.old.flags.contains(Flags::QUEUE_ON_TAP) {
                     self.tap = self.endpoint.mirror_tap()?;

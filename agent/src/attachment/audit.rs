@@ -37,7 +37,7 @@ impl Audit {
         let (link, seen) = (sample.link.since(start.link), sample.seen.since(start.seen));
         let length = sample.at.saturating_duration_since(start.at);
         // A packet may be counted on one side of a queue in this window, and on the other in the next.
-        let queued = u64::from(limit.horizon.times(2).bytes_at(limit.bits_per_second));
+        let queued = u64::from(limit.longest_delay().bytes_at(limit.bits_per_second));
         let bytes_at = |rate: u64| (rate as f64 / 8.0 * length.as_secs_f64()) as u64;
         if length < SHORTEST_WINDOW {
             return;
@@ -122,7 +122,7 @@ mod tests {
             seconds in prop::collection::vec((0.0..1.0, 0.0..1.0), 1..20),
         ) {
             let limit = limit(rate);
-            let most_queued = u64::from(limit.horizon.times(2).bytes_at(rate)) / 1500;
+            let most_queued = u64::from(limit.longest_delay().bytes_at(rate)) / 1500;
             let mut queued = 0;
             let seconds = seconds.iter().map(|(load, fill): &(f64, f64)| {
                 let seen = (load * rate as f64 / 12_000.0) as u64;

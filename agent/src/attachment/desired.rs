@@ -100,6 +100,9 @@ impl Desired {
                 None => desired.drain(direction, observed),
             }
         }
+        if plan.steers_windows && plan.enforced(Direction::Ingress).is_some() {
+            desired.steer(observed);
+        }
         desired.exempt(plan, observed);
         desired.entry.flags.set(Flags::LINK_COUNTS_INGRESS, observed.is_ingress_hidden);
         if observed.entry.ifb != 0 {
@@ -292,6 +295,30 @@ impl Desired {
         Ok(())
     }
 
+    /// Windows are lowered by a hook on the pod's egress, on the host if there is one. They
+    /// bound a queue, and are of no use to a policer.
+    fn steer(&mut self, observed: &Observed) {
+        if !self.entry.flags.intersects(Flags::HOST_OUT | Flags::POD_QUEUE) {
+            return;
+        }
+        let has_pod_out = self.resources.contains(&POD_OUT);
+        let is_at_host = observed.far_end == FarEnd::HostEnd
+            && (self.entry.flags.contains(Flags::HOST_IN) || !has_pod_out);
+        let (hook, flag) = match (is_at_host, has_pod_out) {
+            (true, _) => (HOST_IN, Flags::STEER_AT_HOST),
+            (false, true) => (POD_OUT, Flags::STEER_IN_POD),
+            // The hook would take a qdisc's place that a VM's runtime needs.
+            (false, false) => return,
+        };
+        match self.want(&[hook, Resource::WindowTable], observed) {
+            Ok(()) => self.entry.flags.insert(flag),
+            Err(failure) => {
+                let message = format!("slowing TCP by loss: {failure}");
+                self.report(Reason::NoSteering, Direction::Ingress, message);
+            }
+        }
+    }
+
     /// A lifted limit leaves everything in place until its queue is empty.
     fn drain(&mut self, direction: Direction, observed: &Observed) {
         let old = &observed.entry.shapers[direction as usize];
@@ -311,8 +338,8 @@ impl Desired {
         observed: &Observed,
     ) {
         self.untouched.extend(resources);
-        let horizon = observed.entry.shapers[direction as usize].horizon;
-        self.drain_time = self.drain_time.max(Some(Duration::from_nanos(horizon.times(2).nanos())));
+        let longest = observed.entry.shapers[direction as usize].longest_delay();
+        self.drain_time = self.drain_time.max(Some(Duration::from_nanos(longest.nanos())));
     }
 
     fn exempt(&mut self, plan: &Plan, observed: &Observed) {

@@ -30,6 +30,8 @@ impl Place {
 pub enum Resource {
     Hook(Hook),
     FlowTable(Direction),
+    /// The connections whose receive windows are steered.
+    WindowTable,
     Pacer(Place),
     /// On the pod's interface.
     GsoCap,
@@ -45,7 +47,7 @@ pub enum Resource {
 
 impl Resource {
     /// Every one, in an order in which they can be removed.
-    pub const ALL: [Self; 21] = [
+    pub const ALL: [Self; 22] = [
         Self::GsoCap,
         Self::Pacer(Place::PodEnd),
         Self::Hook(Hook::PodOut),
@@ -63,6 +65,7 @@ impl Resource {
         Self::Ifb(Direction::Ingress),
         Self::Pacer(Place::Tap),
         Self::FlowTable(Direction::Ingress),
+        Self::WindowTable,
         Self::UnshapedSubnets,
         Self::Hook(Hook::HostIn),
         Self::Hook(Hook::PodIn),
@@ -82,7 +85,7 @@ impl Resource {
             }
             Self::Pacer(place) => Some(place.direction()),
             Self::GsoCap | Self::Hook(Hook::PodOut | Hook::HostIn) => Some(Direction::Egress),
-            Self::FormerIfb | Self::Hook(_) => Some(Direction::Ingress),
+            Self::FormerIfb | Self::WindowTable | Self::Hook(_) => Some(Direction::Ingress),
             Self::UnshapedSubnets | Self::QueueLen => None,
         }
     }

@@ -94,9 +94,14 @@ fn add_shaping(page: &mut Page, attachments: &[AttachmentStatus]) -> Result<()> 
         "How long a bulk packet that arrives now would wait.",
         |side| Some(side.traffic.queue_delay_seconds),
     )?;
+    page.add(
+        "weir_pod_steered_packets_total",
+        "TCP packets of the pod's whose receive window was lowered, to slow its ingress.",
+        attachments.iter().map(|it| (labels_of(it), it.ingress.traffic.steered_packets as f64)),
+    )?;
     let drops = sides().flat_map(|(labels, side)| {
-        let by_reason = side.traffic.dropped_packets.by_reason();
-        by_reason.map(|(reason, count)| (with(&labels, "reason", reason), count as f64))
+        let by_reason = side.traffic.dropped_packets.each();
+        by_reason.map(move |(reason, count)| (with(&labels, "reason", reason), count as f64))
     });
     page.add("weir_pod_dropped_packets_total", "Packets dropped to hold the limit.", drops)
 }

@@ -112,12 +112,14 @@ fn traffic(volume: Volume, counters: &Counters, delay: Duration) -> Traffic {
         packets: volume.packets,
         throttled_packets: counters.throttled,
         ecn_marked_packets: counters.ecn_marked,
+        steered_packets: counters.steered,
         dropped_packets: Drops {
             congestion: dropped(DropReason::Congestion),
             flow_limit: dropped(DropReason::FlowLimit),
             horizon: dropped(DropReason::Horizon),
             policed: dropped(DropReason::Policed),
             backstop: dropped(DropReason::Backstop),
+            duplicate: dropped(DropReason::Duplicate),
         },
         queue_delay_seconds: delay.as_secs_f64(),
     }

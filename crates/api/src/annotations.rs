@@ -17,6 +17,8 @@ pub const STANDARD_BANDWIDTH: PerDirection<&str> =
     keys("kubernetes.io/ingress-bandwidth", "kubernetes.io/egress-bandwidth");
 /// On a pod: its burst, in bits.
 pub const BURST: PerDirection<&str> = keys("weir/ingress-burst", "weir/egress-burst");
+/// On a pod: `false` keeps Weir from slowing its ingress by TCP's receive window.
+pub const STEER_WINDOWS: &str = "weir/steer-windows";
 /// On a pod: its extra interfaces.
 pub const INTERFACES: &str = "weir/interfaces";
 

@@ -78,6 +78,8 @@ pub enum Reason {
     QueueMoved,
     /// Traffic takes a path on which Weir cannot hold it.
     TrafficEscapes,
+    /// TCP on ingress is slowed by loss, since its windows cannot be steered.
+    NoSteering,
     /// A reason of a later release.
     #[serde(other)]
     Unknown,
@@ -106,6 +108,7 @@ impl Reason {
             Self::NoIngressQueue
             | Self::NoEgressQueue
             | Self::QueueMoved
+            | Self::NoSteering
             | Self::ExemptionFailed => Some(Effect::Degraded),
             Self::InvalidLimit => Some(Effect::Invalid),
             _ => None,

@@ -28,6 +28,8 @@ pub struct NodeConfig {
     pub mode: Mode,
     /// False where the primary CNI enforces `kubernetes.io/*` itself.
     pub standard_annotations: bool,
+    /// Whether an ingress limit slows TCP by its receive window, and not by loss.
+    pub steer_windows: bool,
     #[serde(deserialize_with = "any_case::read")]
     pub limits: NodeLimits,
     pub unshaped_subnets: Vec<IpNet>,
@@ -43,6 +45,7 @@ impl Default for NodeConfig {
             version: VERSION,
             mode: Mode::default(),
             standard_annotations: true,
+            steer_windows: true,
             limits: NodeLimits::default(),
             unshaped_subnets: Vec::new(),
             uplinks: BTreeMap::new(),

@@ -136,6 +136,8 @@ pub struct Traffic {
     pub packets: u64,
     pub throttled_packets: u64,
     pub ecn_marked_packets: u64,
+    /// On ingress, the pod's own packets whose receive window was lowered to slow it.
+    pub steered_packets: u64,
     pub dropped_packets: Drops,
     /// How long a bulk packet that arrives now would wait.
     pub queue_delay_seconds: f64,
@@ -146,7 +148,7 @@ pub struct Traffic {
 pub struct Drops {
     /// To slow a flow that keeps a queue standing and takes no ECN mark.
     pub congestion: u64,
-    /// The flow has more than its share queued.
+    /// The flow has long offered more than the whole limit, and has its share queued.
     pub flow_limit: u64,
     /// The whole queue is full.
     pub horizon: u64,
@@ -154,10 +156,17 @@ pub struct Drops {
     pub policed: u64,
     /// Over the limit at the host end, having got round the pod's own queue.
     pub backstop: u64,
+    /// Sent again by TCP while the first copy was still in the queue.
+    pub duplicate: u64,
 }
 
 impl Drops {
     /// Each count with its `reason` label.
+    pub fn each(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
+        self.by_reason().into_iter().chain([("duplicate", self.duplicate)])
+    }
+
+    /// The counts of [`Self::each`] that release 0.1.0 has.
     pub const fn by_reason(&self) -> [(&'static str, u64); 5] {
         [
             ("congestion", self.congestion),
@@ -169,7 +178,7 @@ impl Drops {
     }
 
     pub fn total(&self) -> u64 {
-        self.by_reason().iter().map(|(_, count)| count).sum()
+        self.each().map(|(_, count)| count).sum()
     }
 }
 

@@ -10,8 +10,9 @@ use aya::maps::{
 use ipnet::IpNet;
 use weir_api::{names::AttachmentId, paths::BpfDir, rate::Direction};
 use weir_dataplane::{
-    maps::{self, Attachment, Counters, MAX_ATTACHMENTS, Owner, Slot, Subnet, Volume},
+    maps::{self, Attachment, Counters, Flags, MAX_ATTACHMENTS, Owner, Slot, Subnet, Volume},
     shaper::{Flows, State},
+    steering::Windows,
 };
 
 use crate::map::{PodValue, open, tolerate};
@@ -29,6 +30,7 @@ pub struct ShaperMaps {
     counters: PerCpuHashMap<MapData, u32, PodValue<[Counters; 2]>>,
     shapers: Array<MapData, [u64; State::WORDS]>,
     flows: HashMap<MapData, u32, [u8; size_of::<Flows>()]>,
+    windows: HashMap<MapData, u32, [u8; size_of::<Windows>()]>,
     unshaped: LpmTrie<MapData, PodValue<Subnet>, u8>,
     /// The reverse of `owners`.
     slots: BTreeMap<AttachmentId, Slot>,
@@ -56,12 +58,13 @@ impl ShaperMaps {
             let (len, PodValue(subnet)) = key.map(|key| (key.prefix_len(), key.data()))?;
             subnets.entry(subnet.slot).or_default().insert((len, subnet));
         }
-        Ok(Self {
+        let mut maps = Self {
             attachments: open(dir, maps::ATTACHMENTS)?,
             volumes: open(dir, maps::VOLUMES)?,
             counters: open(dir, maps::COUNTERS)?,
             shapers: open(dir, maps::SHAPERS)?,
             flows: open(dir, maps::FLOWS)?,
+            windows: open(dir, maps::WINDOWS)?,
             last_slot: slots.values().max().copied().unwrap_or(Slot(0)),
             cpus: aya::util::nr_cpus().map_err(|(_, error)| error)?,
             reserved: BTreeSet::new(),
@@ -69,7 +72,19 @@ impl ShaperMaps {
             unshaped,
             slots,
             subnets,
-        })
+        };
+        maps.remove_unused_windows()?;
+        Ok(maps)
+    }
+
+    /// Release 0.1.0 knows nothing of these tables, so what they hold after it is out of date.
+    fn remove_unused_windows(&mut self) -> Result<()> {
+        for slot in self.windows.keys().collect::<Result<Vec<_>, _>>()? {
+            if !self.attachment(Slot(slot))?.flags.intersects(Flags::STEER) {
+                self.remove_windows(Slot(slot))?;
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn owned(&self) -> impl Iterator<Item = AttachmentId> {
@@ -126,6 +141,7 @@ impl ShaperMaps {
         self.set_unshaped(slot, &[])?;
         self.remove_shaper(slot, Direction::Ingress)?;
         self.remove_shaper(slot, Direction::Egress)?;
+        self.remove_windows(slot)?;
         tolerate(libc::ENOENT, self.counters.remove(&slot.0))?;
         tolerate(libc::ENOENT, self.owners.remove(&slot.0))?;
         self.slots.remove(&id);
@@ -159,6 +175,16 @@ impl ShaperMaps {
     pub fn remove_shaper(&mut self, slot: Slot, direction: Direction) -> Result<()> {
         tolerate(libc::ENOENT, self.flows.remove(&slot.shaper(direction)))?;
         self.reset_shaper(slot, direction)
+    }
+
+    /// Gives the attachment its table of steered connections, unless it has one.
+    pub fn add_windows(&mut self, slot: Slot) -> Result<()> {
+        let inserted = self.windows.insert(slot.0, [0; size_of::<Windows>()], ONLY_IF_ABSENT);
+        tolerate(libc::EEXIST, inserted).context("cannot make the table of connections")
+    }
+
+    pub fn remove_windows(&mut self, slot: Slot) -> Result<()> {
+        Ok(tolerate(libc::ENOENT, self.windows.remove(&slot.0))?)
     }
 
     pub fn set_unshaped(&mut self, slot: Slot, subnets: &[IpNet]) -> Result<()> {

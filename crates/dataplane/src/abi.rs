@@ -31,7 +31,7 @@ macro_rules! assert_numbers {
 assert_layout!(Owner, 32, { attachment: 0, created_micros: 16, ifindex: 24, reserved: 28 });
 assert_layout!(Attachment, 136, { shapers: 0, ifb: 128, flags: 132 });
 assert_layout!(Volume, 16, { bytes: 0, packets: 8 });
-assert_layout!(Counters, 80, { throttled: 0, ecn_marked: 8, drops: 16 });
+assert_layout!(Counters, 80, { throttled: 0, ecn_marked: 8, drops: 16, steered: 72 });
 assert_layout!(Subnet, 24, { slot: 0, ip_version: 4, address: 8 });
 assert_layout!(FloodList, 2004, { len: 0, slots: 4 });
 assert_layout!(Device, 16, { netns_cookie: 0, ifindex: 8 });

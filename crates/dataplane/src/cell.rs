@@ -4,6 +4,13 @@
 
 pub use imp::{AtomicWord, Racy};
 
+/// Keeps a bounds check that the compiler could prove needless, since the
+/// verifier cannot.
+#[inline(always)]
+pub(crate) fn bounded(index: u64, len: usize) -> usize {
+    (core::hint::black_box(index) as usize).min(len - 1)
+}
+
 #[cfg(target_arch = "bpf")]
 mod imp {
     use core::{

@@ -10,6 +10,8 @@ pub mod cell;
 mod direction;
 pub mod maps;
 pub mod shaper;
+pub mod steering;
+pub mod tcp;
 pub mod time;
 pub mod wire;
 

@@ -35,6 +35,9 @@ pub const COUNTERS: &str = "COUNTERS";
 pub const SHAPERS: &str = "SHAPERS";
 /// Hash: [`Slot::shaper`] to its [`crate::shaper::Flows`], while it has a limit.
 pub const FLOWS: &str = "FLOWS";
+/// Hash: a [`Slot`] to its [`crate::steering::Windows`], while it is steered. Release 0.1.0
+/// leaves entries behind, so one counts only while the attachment has a flag that says so.
+pub const WINDOWS: &str = "WINDOWS";
 /// Longest-prefix trie: a [`Subnet`] to a byte that means nothing.
 pub const UNSHAPED: &str = "UNSHAPED";
 /// Ring buffer of [`Slot`]s whose ingress needs a queue in the pod.
@@ -176,10 +179,16 @@ bitflags::bitflags! {
         const EGRESS_AT_HOST = 0x100;
         /// [`Hook::PodOut`] is a filter of the pacer itself.
         const POD_OUT_ON_PACER = 0x200;
+        /// [`Hook::HostIn`] steers ingress by the pod's receive windows.
+        const STEER_AT_HOST = 0x400;
+        /// [`Hook::PodOut`] does.
+        const STEER_IN_POD = 0x800;
     }
 }
 
 impl Flags {
+    pub const STEER: Self = Self::STEER_AT_HOST.union(Self::STEER_IN_POD);
+
     /// Those that say where one direction is shaped and counted.
     pub const fn of(direction: Direction) -> Self {
         let egress = Self::HOST_IN.union(Self::EGRESS_AT_HOST).union(Self::POD_OUT_ON_PACER);
@@ -198,6 +207,7 @@ pub enum DropReason {
     Horizon = 2,
     Policed = 3,
     Backstop = 4,
+    Duplicate = 5,
 }
 
 /// What has passed in one direction on one CPU. A GSO packet counts as its
@@ -237,7 +247,9 @@ pub struct Counters {
     pub throttled: u64,
     pub ecn_marked: u64,
     /// By [`DropReason`], with room for more.
-    pub drops: [u64; 8],
+    pub drops: [u64; 7],
+    /// The other direction's packets whose receive window was lowered.
+    pub steered: u64,
 }
 
 /// The data of an [`UNSHAPED`] key.

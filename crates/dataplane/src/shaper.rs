@@ -1,5 +1,5 @@
 //! The shaper: one clock for a direction, a sparse lane that goes round the
-//! queue, and queue management aimed at the flows that fill it.
+//! queue, and queue management that drops only where a token bucket would have.
 
 mod clock;
 mod config;
@@ -20,6 +20,29 @@ pub use state::State;
 pub struct Packet {
     pub bytes: u32,
     pub flow_hash: u32,
+    pub kind: Kind,
+}
+
+/// What a packet's headers say of how it may be treated.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Plain,
+    /// A TCP segment that only acknowledges the other direction's data.
+    Ack,
+    /// Of a connection that its receive window holds back.
+    Steered,
+    /// The same, with only data that has been let into the queue before.
+    Duplicate,
+}
+
+impl Kind {
+    /// The longest frame that can be an [`Self::Ack`].
+    pub const MAX_ACK_BYTES: u32 = 128;
+
+    #[inline(always)]
+    const fn is_steered(self) -> bool {
+        matches!(self, Self::Steered | Self::Duplicate)
+    }
 }
 
 /// How the shaper learns that a packet has left the queue.

@@ -101,3 +101,34 @@ macro_rules! wrapping {
 
 wrapping!(Add, add, wrapping_add: Instant, Ticks => Instant; Ticks, Ticks => Ticks;);
 wrapping!(Sub, sub, wrapping_sub: Instant, Ticks => Instant; Instant, Instant => Ticks; Ticks, Ticks => Ticks;);
+
+/// A length of time, or a point in it, in 32 bits of 1.024 µs. As a point it wraps every
+/// 73 minutes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(transparent)]
+pub struct Micros(pub u32);
+
+impl Micros {
+    const SHIFT: u32 = FRACTION_BITS + 10;
+
+    #[inline(always)]
+    pub const fn of(time: Ticks) -> Self {
+        Self((time.0 >> Self::SHIFT) as u32)
+    }
+
+    #[inline(always)]
+    pub const fn at(instant: Instant) -> Self {
+        Self((instant.0 >> Self::SHIFT) as u32)
+    }
+
+    #[inline(always)]
+    pub const fn ticks(self) -> Ticks {
+        Ticks((self.0 as i64) << Self::SHIFT)
+    }
+
+    /// The time from this point to a later one.
+    #[inline(always)]
+    pub const fn until(self, later: Self) -> Ticks {
+        Self(later.0.wrapping_sub(self.0)).ticks()
+    }
+}

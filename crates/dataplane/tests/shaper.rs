@@ -4,7 +4,7 @@ use proptest::{prelude::*, test_runner::RngSeed};
 use weir_dataplane::{
     Direction,
     maps::DropReason,
-    shaper::{Flows, Pacer, Packet, Release, ShaperConfig, State, Verdict},
+    shaper::{Flows, Kind, Pacer, Packet, Release, ShaperConfig, State, Verdict},
     time::{Instant, Ticks},
 };
 
@@ -45,6 +45,7 @@ impl Shaper {
     fn offer(&mut self, flow: u32, bytes: u32) -> Verdict {
         let packet = Packet {
             bytes,
+            kind: Kind::Plain,
             flow_hash: flow.wrapping_add(1).wrapping_mul(2_654_435_761).rotate_left(9),
         };
         let mark = || {
@@ -161,7 +162,7 @@ fn only_a_short_packet_on_an_idle_clock_skips_the_pacer() {
 #[test]
 fn behind_htb_nothing_skips_the_pacer_until_the_queue_is_reported_empty() {
     let Shaper { config, state, flows, now, .. } = Shaper::new(Direction::Ingress, 1_000_000_000);
-    let packet = Packet { bytes: 65_536, flow_hash: 1 };
+    let packet = Packet { bytes: 65_536, flow_hash: 1, kind: Kind::Plain };
     config.decide(&state, &flows, packet, Release::Reported, now, || false);
     let late = now + Ticks::from_millis(15);
     assert!(!config.admit_idle(&state, 100, Release::Reported, late));
@@ -191,43 +192,24 @@ fn a_flood_is_cut_back_and_a_light_flow_beside_it_loses_nothing() {
     assert!(shaper.state.delay(&shaper.config, shaper.now) < Ticks::from_millis(10));
 }
 
-/// The queue's delay when `flows` that send in turn, all at once, first meet the horizon.
-fn delay_at_the_horizon(flows: u32) -> Ticks {
-    let mut shaper = Shaper::new(Direction::Ingress, 100_000_000);
-    let full =
-        (0..2000).any(|n| shaper.offer(n % flows, FRAME) == Verdict::Drop(DropReason::Horizon));
-    assert!(full, "{flows} flows never filled the queue");
-    shaper.state.delay(&shaper.config, shaper.now)
-}
-
 #[test]
-fn only_large_windows_overshoot_the_horizon() {
-    let millis = Ticks::from_millis;
-    assert!((millis(75)..millis(76)).contains(&delay_at_the_horizon(3)));
-    assert!((millis(50)..millis(52)).contains(&delay_at_the_horizon(128)));
-}
-
-#[test]
-fn a_small_window_gets_the_room_that_large_ones_get() {
+fn a_full_queue_shuts_out_its_heavy_flows_before_a_light_one() {
     let mut shaper = Shaper::new(Direction::Ingress, 100_000_000);
-    // One large window, and many small ones.
-    let mut flow = 0;
-    while shaper.state.delay(&shaper.config, shaper.now) < Ticks::from_millis(65) {
-        shaper.offer(0, 3 * FRAME);
-        flow += 1;
-        for _ in 0..3 {
-            assert_ne!(shaper.offer(flow, FRAME), Verdict::Drop(DropReason::Horizon));
-        }
+    while shaper.offer(0, FRAME) != Verdict::Drop(DropReason::Horizon) {}
+    let delay = shaper.state.delay(&shaper.config, shaper.now);
+    assert!((Ticks::from_millis(100)..Ticks::from_millis(101)).contains(&delay), "{delay:?}");
+    for flow in 1..40 {
+        assert!((0..3).all(|_| !matches!(shaper.offer(flow, FRAME), Verdict::Drop(_))), "{flow}");
     }
 }
 
-/// One flow that keeps 100 packets queued, and its congestion drops and marks.
-fn standing_queue(takes_marks: bool) -> (usize, usize) {
+/// The congestion drops and the marks of one flow that keeps `millis` queued for 1.2 s.
+fn standing_queue(millis: i64, takes_marks: bool) -> (usize, usize) {
     let mut shaper = Shaper { takes_marks, ..Shaper::new(Direction::Ingress, 100_000_000) };
     let mut drops = 0;
     for _ in 0..10_000 {
         shaper.idle(FRAME);
-        while shaper.state.delay(&shaper.config, shaper.now) < shaper.config.cost(100 * FRAME) {
+        while shaper.state.delay(&shaper.config, shaper.now) < Ticks::from_millis(millis) {
             drops += usize::from(shaper.offer(0, FRAME) == Verdict::Drop(DropReason::Congestion));
         }
     }
@@ -235,18 +217,19 @@ fn standing_queue(takes_marks: bool) -> (usize, usize) {
 }
 
 #[test]
-fn a_standing_queue_brings_marks_or_else_a_few_drops() {
-    let (drops, marks) = standing_queue(true);
-    assert!(drops == 0 && marks > 10, "{drops} drops, {marks} marks");
-    let (drops, marks) = standing_queue(false);
-    assert!((10..200).contains(&drops) && marks == 0, "{drops} drops, {marks} marks");
+fn a_queue_that_stands_past_the_buckets_brings_one_signal_in_each_round_trip() {
+    let (drops, marks) = standing_queue(50, true);
+    assert!(drops == 0 && (8..=9).contains(&marks), "{drops} drops, {marks} marks");
+    let (drops, marks) = standing_queue(50, false);
+    assert!((7..=8).contains(&drops) && marks == 0, "{drops} drops, {marks} marks");
+    assert_eq!(standing_queue(30, false), (0, 0));
 }
 
 #[test]
 fn behind_htb_a_flow_is_sparse_only_once_its_packets_are_reported_out() {
     let Shaper { config, state, flows, now, .. } = Shaper::new(Direction::Ingress, 100_000_000);
     let offer = |flow_hash, bytes, now| {
-        config.decide(&state, &flows, Packet { bytes, flow_hash }, Release::Reported, now, || false)
+        config.decide(&state, &flows, Packet { bytes, flow_hash, kind: Kind::Plain }, Release::Reported, now, || false)
     };
     for _ in 0..3 {
         offer(1, 65_536, now);

@@ -29,6 +29,8 @@ pub struct Plan {
     pub directions: PerDirection<Decision>,
     /// Sorted, without repeats.
     pub unshaped: Vec<IpNet>,
+    /// Whether an ingress limit slows TCP by its receive window.
+    pub steers_windows: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -69,7 +71,9 @@ pub fn plan(record: &Record, chosen: Override, config: &NodeConfig, cluster: &Cl
     for direction in Direction::BOTH {
         directions[direction].invalid.extend(invalid.iter().cloned());
     }
-    Plan { mode: mode(config, cluster).0, directions, unshaped }
+    let steers_windows =
+        directions.ingress.limit.is_some() && sources.steers(&mut directions.ingress.invalid);
+    Plan { mode: mode(config, cluster).0, directions, unshaped, steers_windows }
 }
 
 struct Sources<'a> {
@@ -110,12 +114,22 @@ impl Sources<'_> {
         Decision { limit: limit.map(|limit| Bandwidth { burst, ..limit }), source, invalid }
     }
 
-    /// The API server's once it has answered, until then the runtime's. `None`
-    /// for an interface that they do not reach.
-    fn pod_annotations(&self) -> Option<&Annotations> {
+    /// The API server's once it has answered, until then the runtime's.
+    fn latest_annotations(&self) -> &Annotations {
         let live = self.cluster.pod_of(self.record).map(|pod| &pod.annotations);
+        live.unwrap_or(&self.record.limits.annotations)
+    }
+
+    /// `None` for an interface that the pod's limits do not reach.
+    fn pod_annotations(&self) -> Option<&Annotations> {
         (self.record.is_primary() || self.record.limits.capability)
-            .then(|| live.unwrap_or(&self.record.limits.annotations))
+            .then(|| self.latest_annotations())
+    }
+
+    /// A pod can turn steering off, for all of its interfaces, but not on.
+    fn steers(&self, invalid: &mut Vec<String>) -> bool {
+        let pod = read(Some(self.latest_annotations()), "pod", annotations::STEER_WINDOWS, invalid);
+        self.config.steer_windows && pod.is_none_or(|Switch(is_on)| is_on)
     }
 
     fn annotated(&self, direction: Direction, invalid: &mut Vec<String>) -> Option<Bandwidth> {
@@ -195,6 +209,18 @@ fn read<T: FromStr<Err: fmt::Display>>(
 ) -> Option<T> {
     let value = annotations?.get(key)?.parse();
     value.map_err(|error| invalid.push(format!("the {owner}'s {key}: {error}"))).ok()
+}
+
+/// `true` or `false`, in any letter case.
+struct Switch(bool);
+
+impl FromStr for Switch {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let value = text.trim().to_ascii_lowercase().parse();
+        value.map(Self).map_err(|_| format!("{} is neither true nor false", Quoted(text)))
+    }
 }
 
 /// CIDRs, with commas or white space between them.

@@ -221,3 +221,27 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn one_hook_that_is_there_anyway_steers_if_there_is_one() {
+    let steering = |egress, observed: Observed| {
+        let plan = Plan { steers_windows: true, ..plan(Some(1_000_000), egress) };
+        let desired = Desired::new(&plan, &observed).unwrap();
+        let flag = desired.entry.flags & Flags::STEER;
+        assert_eq!(desired.resources.contains(&Resource::WindowTable), !flag.is_empty());
+        (flag, hooks(&desired), reasons(&desired))
+    };
+    let (at_host, in_pod, none) = (Flags::STEER_AT_HOST, Flags::STEER_IN_POD, Flags::empty());
+    assert_eq!(steering(None, veth()), (at_host, vec![HostIn, HostOut, PodIn], vec![]));
+    let waiting = Observed { is_add_waiting: true, ..veth() };
+    assert_eq!(steering(Some(1000), waiting), (in_pod, vec![PodOut, PodIn], vec![]));
+    let macvlan = Observed { far_end: FarEnd::Unknown, ..veth() };
+    assert_eq!(steering(None, macvlan.clone()), (in_pod, vec![PodOut, PodIn], vec![]));
+    let old_veth = Observed { has_tcx: false, ..veth() };
+    assert_eq!(steering(None, old_veth), (at_host, vec![HostIn, HostOut], vec![]));
+    let old_macvlan = Observed { has_tcx: false, ..macvlan };
+    assert_eq!(steering(None, old_macvlan), (none, vec![IfbOut], vec![]));
+
+    let (flag, _, reasons) = steering(None, failing(Resource::WindowTable, Reason::ApplyFailed));
+    assert_eq!((flag, reasons), (none, vec![(Reason::NoSteering, Some(Direction::Ingress))]));
+}

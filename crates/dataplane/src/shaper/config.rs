@@ -3,26 +3,31 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::{
-    Clock, Flows, Packet, Release, State, Verdict,
+    Clock, Flows, Kind, Packet, Release, State, Verdict,
     congestion::{self, Arrival},
 };
 use crate::{
     direction::Direction,
-    maps::DropReason,
     time::{Instant, Ticks},
     wire,
 };
 
-/// The standing delay that queue management allows.
-pub(super) const TARGET: Ticks = Ticks::from_millis(5);
+/// The queue of the token bucket that Weir never does worse than, beside its burst.
+const BUCKET_QUEUE: Ticks = Ticks::from_millis(25);
+/// How much more than that a burst may queue.
+const BURST_QUEUE: Ticks = Ticks::from_millis(65);
+/// Room for three segments of each of 128 steered flows at 10M.
+const STEERED_QUEUE: Ticks = Ticks::from_millis(600);
+/// `fq` drops a packet that is due in more than 10 s.
+const MAX_QUEUE: Ticks = Ticks::from_millis(8000);
 
+/// The default burst is two frames, within these bounds.
 const DEFAULT_BURST: Ticks = Ticks::from_millis(10);
+const MAX_DEFAULT_BURST: Ticks = Ticks::from_millis(2500);
 /// Less than this cannot make up for a late timer, and rate would be lost.
 const MIN_BURST: Ticks = Ticks::from_millis(1);
 /// `htb` keeps no more than a minute of credit.
 const MAX_BURST: Ticks = Ticks::from_millis(60_000);
-/// A drop leaves a flow enough packets for fast retransmit.
-const MIN_PACKETS_TO_DROP: u32 = 6;
 
 /// The sparse lane carries at most the limit over this.
 const LANE_SHARE: i64 = 4;
@@ -33,9 +38,6 @@ const FLOW_SHARE: i64 = 8;
 /// Larger packets get only half of the lane's budget. With very many bulk
 /// flows each looks sparse, and they would crowd out requests and ACKs.
 const SMALL_PACKET: u32 = 512;
-
-/// The most that large windows may queue past the horizon.
-const OVERSHOOT: Ticks = Ticks::from_millis(25);
 
 /// How long TCP stays silent once it has lost a whole window: Linux's least timeout.
 const TCP_TIMEOUT: Ticks = Ticks::from_millis(200);
@@ -63,7 +65,7 @@ pub struct ShaperConfig {
     pub bits_per_second: u64,
     /// The burst: how far an idle clock falls behind.
     pub burst: Ticks,
-    /// The longest backlog that any flow may add to. Some get up to twice as much.
+    /// The most that flows which are not steered may queue. Light ones get half as much again.
     pub horizon: Ticks,
     /// The backlog allowed where there is no queue. On egress it absorbs a GSO
     /// packet that is cut up behind the pacer, and a timer that fires late.
@@ -73,16 +75,16 @@ pub struct ShaperConfig {
     pub(super) max_lead: Ticks,
     /// The longest frame that is not GSO.
     pub(super) frame_bytes: u32,
-    /// The most that one flow may have queued.
-    pub(super) flow_bytes: u32,
-    /// The same for a flow that does not slow down.
-    pub(super) unresponsive_bytes: u32,
+    /// Only release 0.1.0 reads this, as the most that one flow may have queued.
+    flow_bytes: u32,
+    /// The most that a flood may have queued.
+    pub(super) flood_bytes: u32,
     pub pacer: Pacer,
 }
 
 crate::abi::assert_layout!(ShaperConfig, 64, {
     bits_per_second: 0, burst: 8, horizon: 16, tolerance: 24, sparse_burst: 32, max_lead: 40,
-    frame_bytes: 48, flow_bytes: 52, unresponsive_bytes: 56, pacer: 60,
+    frame_bytes: 48, flow_bytes: 52, flood_bytes: 56, pacer: 60,
 });
 
 impl ShaperConfig {
@@ -97,46 +99,30 @@ impl ShaperConfig {
         let frame_bytes = mtu + wire::ETHERNET;
         let time = |bytes: u32| Ticks::of_bits(u64::from(bytes) * 8, bits_per_second);
         let millis = Ticks::from_millis;
-        // A sender in the pod waits for its queue, so that may hold a few initial
-        // windows. A remote one would time out, and send them all again.
-        let least_packets = if direction == Direction::Egress { 48 } else { 6 };
-        // 50 ms, unless that is thousands of packets or too few.
-        let horizon = time(4096 * frame_bytes)
-            .clamp(millis(20), millis(50))
-            .max(time(least_packets * frame_bytes).min(millis(2000)));
-        let sparse_burst = time(2 * frame_bytes).max(millis(1)).times(FLOW_SHARE);
-        // A remote sender's packets come whole, and can each be half the horizon.
-        let quarters = if direction == Direction::Egress { 2 } else { 3 };
-        let flow_bytes = horizon.shifted_right(2).times(quarters).bytes_at(bits_per_second);
-        Self {
-            bits_per_second,
-            burst: burst_bits
-                .map_or(DEFAULT_BURST, |bits| Ticks::of_bits(bits, bits_per_second))
-                .clamp(MIN_BURST, MAX_BURST),
-            horizon,
-            tolerance: match direction {
-                Direction::Ingress => horizon.shifted_right(1),
-                Direction::Egress if pacer == Pacer::NONE => time(3 * frame_bytes).max(millis(25)),
-                Direction::Egress => time(64 << 10) + millis(20),
-            },
-            sparse_burst,
-            // Every CPU can add one largest packet past the horizon.
-            max_lead: horizon.times(4) + sparse_burst + time(16 << 20),
-            frame_bytes,
-            flow_bytes,
+        let mut config = Self { bits_per_second, frame_bytes, pacer, ..Self::default() };
+        config.burst = burst_bits
+            .map_or(config.default_burst(), |bits| Ticks::of_bits(bits, bits_per_second))
+            .clamp(MIN_BURST, MAX_BURST);
+        // Thousands of packets are enough at any rate.
+        config.horizon = config.lossless_delay() + time(4096 * frame_bytes).min(BURST_QUEUE);
+        config.tolerance = config.lossless_delay();
+        config.flood_bytes = millis(5).bytes_at(bits_per_second).max(6 * frame_bytes);
+        if direction == Direction::Egress {
+            // A sender in the pod waits for its queue, so that may hold a few initial
+            // windows. A remote one would time out, and send them all again.
+            config.horizon = config.horizon.max(time(48 * frame_bytes).min(millis(2000)));
             // TCP in the pod queues only a few packets, and its share of the rate is
             // its share of the queue.
-            unresponsive_bytes: match direction {
-                Direction::Egress => {
-                    TARGET.shifted_right(1).bytes_at(bits_per_second).max(4 * frame_bytes)
-                }
-                Direction::Ingress => {
-                    TARGET.bytes_at(bits_per_second).max(MIN_PACKETS_TO_DROP * frame_bytes)
-                }
+            config.flood_bytes = (millis(5).bytes_at(bits_per_second) / 2).max(4 * frame_bytes);
+            if pacer != Pacer::NONE {
+                config.tolerance = time(64 << 10) + millis(20);
             }
-            .min(flow_bytes),
-            pacer,
         }
+        config.sparse_burst = time(2 * frame_bytes).max(millis(1)).times(FLOW_SHARE);
+        // Every CPU can add one largest packet past the longest delay.
+        config.max_lead = config.longest_delay().times(2) + config.sparse_burst + time(16 << 20);
+        config.flow_bytes = config.horizon.shifted_right(1).bytes_at(bits_per_second);
+        config
     }
 
     /// No limit, in front of a pacer that still has packets to release.
@@ -154,6 +140,12 @@ impl ShaperConfig {
         Ticks::to_send(bytes, self.bits_per_second)
     }
 
+    /// [`Self::cost`] for any number of bytes, and less exact.
+    #[inline(always)]
+    pub(crate) fn long_cost(&self, bytes: u32) -> Ticks {
+        self.cost(1 << 12).times(i64::from(bytes >> 6)).shifted_right(6)
+    }
+
     /// How many segments a sender may put in one packet: 0.5 ms of the rate.
     /// Neither pacer splits a packet, and a whole 64 KiB lasts half a second at
     /// 1M.
@@ -164,8 +156,44 @@ impl ShaperConfig {
     }
 
     #[inline(always)]
-    pub(super) const fn bytes_to_drop(&self) -> u32 {
-        self.frame_bytes.wrapping_mul(MIN_PACKETS_TO_DROP)
+    fn default_burst(&self) -> Ticks {
+        self.cost(self.frame_bytes).times(2).max(DEFAULT_BURST).min(MAX_DEFAULT_BURST)
+    }
+
+    /// The delay up to which no packet is lost: what the stock plugin's queue holds if it is
+    /// given the default burst.
+    #[inline(always)]
+    pub fn lossless_delay(&self) -> Ticks {
+        BUCKET_QUEUE + self.default_burst()
+    }
+
+    /// A full queue must not shut out a flow that has little in it.
+    #[inline(always)]
+    pub(super) fn room_for_light_flows(&self) -> Ticks {
+        self.horizon + self.horizon.shifted_right(1)
+    }
+
+    /// The longest that any packet waits. Only many steered flows make such a queue, since
+    /// each keeps a few segments in it.
+    #[inline(always)]
+    pub fn longest_delay(&self) -> Ticks {
+        let frame = self.cost(self.frame_bytes).min(MAX_QUEUE);
+        let steered = STEERED_QUEUE.min(frame.times(16_384)).max(frame.times(32));
+        steered.min(MAX_QUEUE).max(self.room_for_light_flows())
+    }
+
+    /// How many bytes take this long, in whole frames.
+    #[inline(always)]
+    pub(crate) fn bytes_in(&self, time: Ticks) -> u32 {
+        // The low bit spares the kernel build a panic path.
+        let frames = time.0.max(0) as u64 / (self.cost(self.frame_bytes).0 as u64 | 1);
+        (frames.min(1 << 14) as u32).wrapping_mul(self.frame_bytes)
+    }
+
+    /// How far ahead of the time charges can bring a clock.
+    #[inline(always)]
+    pub(crate) const fn max_lead(&self) -> Ticks {
+        self.max_lead
     }
 
     /// Charges a packet and lets it skip the pacer, if it is short and the limit
@@ -199,31 +227,39 @@ impl ShaperConfig {
         let lag = if release == Release::Reported { state.lag() } else { Ticks::ZERO };
         let served = now - lag;
         let flow = flows.find(packet.flow_hash, served);
-        let queued = flow.drain(served, self.horizon);
+        let queued = flow.drain(served, self.max_lead);
         let usage = flow.use_for(cost.times(FLOW_SHARE), self.sparse_burst.times(2));
+        let is_flood = flow.offer(cost, self.burst + self.horizon.times(3));
+        let delay = backlog + lag;
 
-        if backlog + lag > Ticks::ZERO
-            && usage <= self.sparse_burst
-            && self.has_left(flow.last_departure(), state, release, now)
-            && self.take_lane(state, packet.bytes, self.lane_cost(cost, backlog, release), now)
-        {
-            state.clock.charge(now, cost, self.burst, self.max_lead);
-            return Verdict::Sparse;
+        if delay > Ticks::ZERO {
+            let is_sparse = usage <= self.sparse_burst
+                && self.has_left(flow.last_departure(), state, release, now);
+            let budget = self.lane_budget(packet, is_sparse);
+            let lane_cost = self.lane_cost(cost, backlog, release);
+            if state.lane.admit(now, lane_cost, Ticks::ZERO, budget - lane_cost, self.max_lead) {
+                self.charge(state, cost, now);
+                return Verdict::Sparse;
+            }
         }
 
-        // The packet's own length does not count against it, or a low rate
-        // would never pass a large one.
-        if backlog > self.horizon + self.extra_room(state, queued) {
-            return Verdict::Drop(DropReason::Horizon);
-        }
-        let arrival = Arrival { bytes: packet.bytes, queued, delay: backlog + lag, now };
+        let arrival = Arrival { kind: packet.kind, queued, is_flood, backlog, delay, now };
         if let Some(reason) = congestion::judge(self, state, flow, arrival, mark) {
             return Verdict::Drop(reason);
         }
-        let wait = state.clock.charge(now, cost, self.burst, self.max_lead);
+        let wait = self.charge(state, cost, now);
+        state.note_queued(packet.kind.is_steered(), queued, cost, wait);
         flow.enqueue(packet.bytes, now + wait);
         state.last_departure.set(now + wait);
         Verdict::Bulk(wait)
+    }
+
+    /// Returns how long the packet waits.
+    #[inline(always)]
+    fn charge(&self, state: &State, cost: Ticks, now: Instant) -> Ticks {
+        let wait = state.clock.charge(now, cost, self.burst, self.max_lead);
+        state.note_charge(cost, wait, now);
+        wait
     }
 
     /// Admits a packet on a path with no queue, against the same clock.
@@ -236,7 +272,7 @@ impl ShaperConfig {
     /// own, and room for all that the queue holds.
     #[inline(always)]
     pub fn police_ahead_of_queue(&self, state: &State, bytes: u32, now: Instant) -> bool {
-        self.police_by(&state.backstop, state, self.cost(bytes), self.horizon + OVERSHOOT, now)
+        self.police_by(&state.backstop, state, self.cost(bytes), self.room_for_light_flows(), now)
     }
 
     /// A nearby TCP sender answers a policer by timing out, and would get a fifth of its
@@ -275,22 +311,6 @@ impl ShaperConfig {
         )
     }
 
-    /// How far past the horizon a flow with `queued` bytes may add to the queue.
-    #[inline(always)]
-    fn extra_room(&self, state: &State, queued: u32) -> Ticks {
-        // A full queue must not shut out a flow that has nothing in it.
-        if queued == 0 {
-            return self.horizon;
-        }
-        // A few large windows overshoot as they start, and would lose whole GSO
-        // packets. Many small ones would fill any room for good. All flows get the
-        // same room, or the largest would keep the others out.
-        let fading = state.most_queued.get();
-        let window = u64::from(queued).max(fading - (fading >> 5));
-        state.most_queued.set(window);
-        self.cost((window as u32).wrapping_mul(2)).min(self.horizon.shifted_right(1)).min(OVERSHOOT)
-    }
-
     /// Whether the bulk packet that was due at `departure` is out of the queue,
     /// so that nothing can overtake it.
     #[inline(always)]
@@ -318,9 +338,16 @@ impl ShaperConfig {
         cost.times(LANE_SHARE.max(share as i64))
     }
 
+    /// How much of the lane's budget a packet may use. ACKs need not be sparse, and may
+    /// overtake their own flow, so they get the least: many of them must leave room for requests.
     #[inline(always)]
-    fn take_lane(&self, state: &State, bytes: u32, cost: Ticks, now: Instant) -> bool {
-        let budget = self.sparse_burst.shifted_right((bytes > SMALL_PACKET).into());
-        state.lane.admit(now, cost, Ticks::ZERO, budget - cost, self.max_lead)
+    fn lane_budget(&self, packet: Packet, is_sparse: bool) -> Ticks {
+        if is_sparse {
+            self.sparse_burst.shifted_right((packet.bytes > SMALL_PACKET).into())
+        } else if packet.kind == Kind::Ack {
+            self.sparse_burst.shifted_right(2)
+        } else {
+            Ticks::ZERO
+        }
     }
 }

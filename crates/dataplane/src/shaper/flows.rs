@@ -1,7 +1,7 @@
 //! Estimates of what each flow has queued and has used lately.
 
 use crate::{
-    cell::Racy,
+    cell::{Racy, bounded},
     time::{Instant, Ticks},
 };
 
@@ -31,7 +31,7 @@ struct Set {
 #[cfg_attr(not(target_arch = "bpf"), derive(Default))]
 #[repr(C)]
 pub(super) struct Flow {
-    /// When `queued` and `usage` were last brought up to date.
+    /// When `queued`, `usage` and `excess` were last brought up to date.
     seen: Racy<Instant>,
     last_departure: Racy<Instant>,
     queued: Racy<u32>,
@@ -40,14 +40,15 @@ pub(super) struct Flow {
     usage: Racy<u32>,
     /// When the flow was last told to slow down, in [`coarse`] units.
     signalled: Racy<u32>,
-    /// How many times running it has been over its share.
-    pub(super) strikes: Racy<u32>,
+    /// By how much it has lately offered more than the whole limit, dropped packets
+    /// included, in [`coarse`] units.
+    excess: Racy<u32>,
 }
 
 crate::abi::assert_layout!(Flows, 16128, { 0: 0 });
 crate::abi::assert_layout!(Set, 288, { hashes: 0, flows: 32 });
 crate::abi::assert_layout!(Flow, 32, {
-    seen: 0, last_departure: 8, queued: 16, usage: 20, signalled: 24, strikes: 28,
+    seen: 0, last_departure: 8, queued: 16, usage: 20, signalled: 24, excess: 28,
 });
 
 /// Time in units of 256 ns. Thirty-two bits of them last 18 minutes.
@@ -93,16 +94,9 @@ impl Set {
         let way = bounded(idlest as u64 % WAYS as u64, WAYS);
         self.hashes[way].set(hash);
         self.flows[way].usage.set(0);
-        self.flows[way].strikes.set(0);
+        self.flows[way].excess.set(0);
         way as u64
     }
-}
-
-/// Keeps a bounds check that the compiler could prove needless, since the
-/// verifier cannot.
-#[inline(always)]
-fn bounded(index: u64, len: usize) -> usize {
-    (core::hint::black_box(index) as usize).min(len - 1)
 }
 
 impl Flow {
@@ -110,9 +104,9 @@ impl Flow {
     /// has reached, and returns the bytes still queued. A flow's packets are
     /// taken to be evenly spread up to its last.
     #[inline(always)]
-    pub(super) fn drain(&self, served: Instant, horizon: Ticks) -> u32 {
+    pub(super) fn drain(&self, served: Instant, max_lead: Ticks) -> u32 {
         let (seen, last) = (self.seen.get(), self.last_departure.get());
-        let queued = if (last - served).is_within(horizon.times(4)) && last != served {
+        let queued = if (last - served).is_within(max_lead) && last != served {
             let (left, whole) = (coarse((last - served).0 as u64), coarse((last - seen).0 as u64));
             let share = (u64::from(self.queued.get()) * (left + 1)).div_ceil(whole.max(left) + 1);
             share as u32
@@ -121,6 +115,9 @@ impl Flow {
         };
         let elapsed = coarse((served - seen).0.max(0) as u64);
         self.usage.set(u64::from(self.usage.get()).saturating_sub(elapsed) as u32);
+        // An eighth faster than the limit, so that TCP's own losses do not add up.
+        let forgiven = elapsed + (elapsed >> 3);
+        self.excess.set(u64::from(self.excess.get()).saturating_sub(forgiven) as u32);
         self.queued.set(queued);
         self.seen.set(served);
         queued
@@ -134,6 +131,15 @@ impl Flow {
             .min(u32::MAX.into());
         self.usage.set(usage as u32);
         Ticks((usage << COARSE_BITS) as i64)
+    }
+
+    /// Adds a packet to what the flow has offered, and says whether it was over the limit by
+    /// `flood` already. The sum stops just past that, so a flood that ends is soon forgotten.
+    #[inline(always)]
+    pub(super) fn offer(&self, cost: Ticks, flood: Ticks) -> bool {
+        let (excess, flood) = (u64::from(self.excess.get()), coarse(flood.0 as u64));
+        self.excess.set((excess + coarse(cost.0 as u64)).min(flood + (flood >> 3)) as u32);
+        excess > flood
     }
 
     #[inline(always)]

@@ -161,3 +161,22 @@ proptest! {
         prop_assert!(limit.burst <= Some(Burst::from_bits(1_000_000)));
     }
 }
+
+#[test]
+fn the_node_or_the_pod_can_turn_steering_off() {
+    for (node, pod, steers, is_invalid) in [
+        (true, "true", true, false),
+        (true, " False\n", false, false),
+        (true, "maybe", true, true),
+        (false, "true", false, false),
+    ] {
+        let config = format!("{{steerWindows: {node}, limits: {{max: {{ingress: 1M}}}}}}");
+        let mut setting = Setting::new("net1", &config);
+        assert_eq!(setting.plan().steers_windows, node);
+        setting.annotate_pod("u1", &[(annotations::STEER_WINDOWS, pod)]);
+        let plan = setting.plan();
+        assert_eq!(plan.steers_windows, steers, "{node} and {pod:?}");
+        assert_eq!(!plan.directions.ingress.invalid.is_empty(), is_invalid, "{pod:?}");
+    }
+    assert!(!Setting::new("eth0", "").plan().steers_windows, "there is no limit");
+}
