@@ -5,7 +5,9 @@ mod changes;
 mod evasion;
 mod fields;
 mod neighbours;
+mod ordinary;
 mod programs;
+mod steering;
 mod traffic;
 
 use std::time::Instant;
@@ -20,7 +22,9 @@ pub fn cases() -> Vec<Case> {
         evasion::cases(),
         fields::cases(),
         neighbours::cases(),
+        ordinary::cases(),
         programs::cases(),
+        steering::cases(),
     ]
     .into_iter()
     .flatten()

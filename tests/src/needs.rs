@@ -1,12 +1,13 @@
 //! What a case needs of the machine, found out by trying it.
 
-use std::path::Path;
+use std::{net::Ipv4Addr, path::Path};
 
 use anyhow::{Context, Result, bail};
 use aya::programs::{SchedClassifier, TcAttachType};
+use socket2::Domain;
 
 use crate::{
-    bpf::load_fentry, lan::hub, node::STOCK_PLUGINS, ns::Ns, process::which, release::Release,
+    bpf::load_fentry, lan::hub, node::STOCK_PLUGINS, ns::Ns, process::which, release::Release, traffic::Dialect,
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -21,6 +22,7 @@ pub enum Need {
     Ipvlan,
     Netkit,
     WireGuard,
+    Tcp(Dialect),
     /// Tracing programs.
     Fentry,
     /// The virtio-net NICs of [`crate::lan::Lan::hub_cables`].
@@ -56,6 +58,8 @@ impl Need {
             }
             Self::Netkit => link("netkit", "link add n0 type netkit"),
             Self::WireGuard => link("WireGuard", "link add w0 type wireguard"),
+            Self::Tcp(dialect) => (dialect.socket(Domain::IPV4, Ipv4Addr::LOCALHOST).map(drop))
+                .with_context(|| format!("the kernel has no {dialect:?} TCP")),
             Self::Vlan => {
                 link("802.1Q", "link add v0 type veth\nlink add v1 link v0 type vlan id 2")
             }

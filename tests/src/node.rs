@@ -229,6 +229,15 @@ impl Node {
         self.agent().take().context("the agent is not running")?.stop()
     }
 
+    /// Stops the agent, and removes what it has put in the kernel.
+    pub fn uninstall(&self) -> Result<()> {
+        self.stop_agent()?;
+        let folder = crate::sandbox::scratch("net.d");
+        fs::create_dir(&folder)?;
+        let args = format!("uninstall --cni-conf-dir {0} --cni-bin-dir {0}", folder.display());
+        self.run(&binary("weir-agent").to_string_lossy(), &args).map(drop)
+    }
+
     /// Sends SIGKILL and waits.
     pub fn kill_agent(&self) {
         self.agent().take();

@@ -145,6 +145,13 @@ impl Ns {
         self.enter(|| fs::write(&path, value).with_context(|| format!("set {key} to {value}")))
     }
 
+    /// Turns ECN on or off, and keeps a connection from starting with what an
+    /// earlier one learnt of the path.
+    pub fn prepare_tcp(&self, ecn: bool) -> Result<()> {
+        self.sysctl("ipv4/tcp_ecn", if ecn { "1" } else { "0" })?;
+        self.sysctl("ipv4/tcp_no_metrics_save", "1")
+    }
+
     pub fn link_names(&self) -> Result<Vec<String>> {
         let links = self.ip_json("link")?;
         let names = links.as_array().into_iter().flatten().map(|link| link["ifname"].as_str());

@@ -46,6 +46,12 @@ impl Pod {
         })
     }
 
+    /// With a name that no other pod has.
+    pub fn numbered() -> Result<Self> {
+        let pod = Self::new("")?;
+        Ok(Self { name: pod.ns.name().to_owned(), ..pod })
+    }
+
     pub fn in_namespace(mut self, namespace: &str) -> Self {
         namespace.clone_into(&mut self.namespace);
         self

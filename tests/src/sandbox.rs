@@ -13,6 +13,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use nix::{
     mount::{MsFlags, mount},
+    sys::resource::{Resource, getrlimit, setrlimit},
     unistd::{Pid, geteuid, getppid},
 };
 
@@ -122,4 +123,10 @@ pub fn print_logs() {
             eprintln!("{line}");
         }
     }
+}
+
+/// Lets this process open as many files as the machine allows.
+pub fn allow_many_files() -> Result<()> {
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    Ok(setrlimit(Resource::RLIMIT_NOFILE, most, most)?)
 }

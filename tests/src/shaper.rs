@@ -42,6 +42,22 @@ pub struct LimitedPod {
     direction: Direction,
 }
 
+/// A pod's limit in the direction that is measured, and any in the other.
+#[derive(Debug, Clone, Copy)]
+pub struct Limits {
+    pub direction: Direction,
+    pub rate: Rate,
+    pub back: Option<Rate>,
+}
+
+impl Limits {
+    fn each(self) -> impl Iterator<Item = (Direction, Rate)> {
+        Direction::BOTH.into_iter().filter_map(move |way| {
+            Some((way, if way == self.direction { self.rate } else { self.back? }))
+        })
+    }
+}
+
 impl Shaper {
     pub const fn name(self) -> &'static str {
         match self {
@@ -63,28 +79,36 @@ impl Shaper {
     }
 
     pub fn add_pod(self, node: &Node, direction: Direction, rate: Rate) -> Result<LimitedPod> {
-        let annotation = format!("kubernetes.io/{direction}-bandwidth");
-        let mut pod = Pod::new("web")?.annotation(&annotation, &rate.to_string());
-        if self == Self::Tuned {
+        self.limit(node, Pod::new("web")?, Limits { direction, rate, back: None })
+    }
+
+    /// Adds `pod` with `limits`.
+    pub fn limit(self, node: &Node, mut pod: Pod, limits: Limits) -> Result<LimitedPod> {
+        let mut tuned = json!({});
+        for (direction, rate) in limits.each() {
+            pod =
+                pod.annotation(&format!("kubernetes.io/{direction}-bandwidth"), &rate.to_string());
             let rate = rate.bits_per_second();
-            let burst = (rate / 100).max(LEAST_BURST_BITS);
-            let limit =
-                json!({format!("{direction}Rate"): rate, format!("{direction}Burst"): burst});
-            pod = pod.capability("bandwidth", limit);
+            tuned[format!("{direction}Rate")] = json!(rate);
+            tuned[format!("{direction}Burst")] = json!((rate / 100).max(LEAST_BURST_BITS));
+        }
+        if self == Self::Tuned {
+            pod = pod.capability("bandwidth", tuned);
         }
         let plugin = match self {
             Self::Weir => Some(conflist::weir()),
             Self::Stock | Self::Tuned => Some(conflist::bandwidth()),
             Self::Cake | Self::Edt => None,
         };
-        let limited = LimitedPod::add(node, pod, plugin, direction)?;
-        self.enforce(node, &limited, rate)?;
+        let limited = LimitedPod::add(node, pod, plugin, limits.direction)?;
+        for (direction, rate) in limits.each() {
+            self.enforce(node, &limited.pod, direction, rate)?;
+        }
         Ok(limited)
     }
 
     /// Sets up a shaper that has no plugin, and makes sure of Weir.
-    fn enforce(self, node: &Node, limited: &LimitedPod, rate: Rate) -> Result<()> {
-        let LimitedPod { pod, direction, .. } = limited;
+    fn enforce(self, node: &Node, pod: &Pod, direction: Direction, rate: Rate) -> Result<()> {
         let (ns, link): (&Ns, _) = match direction {
             Direction::Egress => (pod, pod.interface.as_str()),
             Direction::Ingress => (node, pod.host_end().context("the pod has no host end")?),
@@ -93,7 +117,7 @@ impl Shaper {
             Self::Stock | Self::Tuned => {}
             Self::Weir => {
                 let attachment = node.attachment(pod)?;
-                ensure!(attachment.direction(*direction).enforced, "not enforced: {attachment:?}");
+                ensure!(attachment.direction(direction).enforced, "not enforced: {attachment:?}");
             }
             Self::Cake => {
                 let bits = rate.bits_per_second();

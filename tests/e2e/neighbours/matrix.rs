@@ -91,11 +91,7 @@ fn run(kinds: &[Kind], agent: Agent) -> Result<()> {
     let (deleted, running): (Vec<_>, Vec<_>) =
         cells.into_iter().partition(|(_, gets_del)| *gets_del);
     in_parallel(deleted, |(cell, _)| cell.ensure_as_it_was().context("after DEL"))?;
-    node.stop_agent()?;
-    let folder = weir_tests::sandbox::scratch("net.d");
-    std::fs::create_dir(&folder)?;
-    let folders = format!("--cni-conf-dir {0} --cni-bin-dir {0}", folder.display());
-    node.run(&binary("weir-agent").to_string_lossy(), &format!("uninstall {folders}"))?;
+    node.uninstall()?;
     in_parallel(running, |(cell, _)| cell.ensure_as_it_was().context("after uninstall"))?;
     traces::ensure_none_in(&node)
 }

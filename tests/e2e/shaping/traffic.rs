@@ -151,7 +151,7 @@ fn a_flow_that_takes_ecn_is_marked() -> Result<()> {
     let node = Node::start()?;
     let peer = node.peer()?;
     peer.sysctl("ipv4/tcp_ecn", "1")?;
-    let mut pod = Pod::new("web")?.ingress("20M");
+    let mut pod = Pod::new("web")?.ingress("20M").annotation("weir/steer-windows", "false");
     node.add(&Conflist::chained(), &mut pod)?;
     Tcp::lasting(secs(1)).run(peer.to(&pod))?;
     let traffic = node.attachment(&pod)?.ingress.traffic;

@@ -1,15 +1,19 @@
 //! Bounded traffic between two namespaces, sent and received by this process.
 //!
-//! Each generator has `run`, which returns its report, and `start`, which
+//! Each generator has `run`, which returns its report, and most have `start`, which
 //! leaves it [`Running`] while the caller does something else.
 
+mod exchange;
 mod flood;
+mod frames;
+pub(crate) mod md5;
 mod meter;
 mod numbered;
 mod requests;
 mod sequence;
 mod tcp;
 mod tcp_info;
+mod windows;
 
 use std::{
     io::{self, ErrorKind},
@@ -23,12 +27,15 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
+pub use exchange::{Connection, Unconnected, is_timeout};
 pub use flood::{Flood, FloodReport};
+pub use frames::{Frames, FramesReport};
 pub use meter::Throughput;
 use nix::sys::socket::{setsockopt, sockopt};
 pub use numbered::{Numbered, NumberedReport};
 pub use requests::{Requests, RequestsReport};
-pub use tcp::{Congestion, Steady, Tcp, TcpReport};
+pub use tcp::{Congestion, Dialect, Steady, Tcp, TcpReport};
+pub use windows::Windows;
 
 use crate::{
     harness::is_emulated,

@@ -1,7 +1,7 @@
 //! Bulk TCP flows, as fast as the path lets them go.
 
 use std::{
-    net::SocketAddr,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     os::fd::{AsFd, AsRawFd},
     thread,
     time::{Duration, Instant},
@@ -14,10 +14,10 @@ use nix::{
     sys::socket::{MsgFlags, recv},
 };
 use serde::{Deserialize, Serialize};
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, Protocol, Socket, Type};
 
 use super::{
-    Control, Route, Running, TICK, Throughput, join, meter::Meter, ready, tcp_info::TcpInfo,
+    Control, Route, Running, TICK, Throughput, join, md5, meter::Meter, ready, tcp_info::TcpInfo,
 };
 use crate::{
     ns::Ns,
@@ -44,8 +44,34 @@ impl Congestion {
     }
 }
 
+/// A kind of TCP.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Dialect {
+    Plain,
+    /// With TCP-MD5, over IPv4.
+    Signed,
+    Multipath,
+}
+
+impl Dialect {
+    /// A socket in this thread's namespace, for talking to `peer`.
+    pub(crate) fn socket(self, domain: Domain, peer: Ipv4Addr) -> Result<Socket> {
+        let protocol = (self == Self::Multipath).then_some(Protocol::MPTCP);
+        let socket = Socket::new(domain, Type::STREAM, protocol)?;
+        if self == Self::Signed {
+            md5::sign(&socket, peer)?;
+        }
+        Ok(socket)
+    }
+}
+
 #[derive(Debug, Clone, Copy)]
 pub struct Tcp {
+    dialect: Dialect,
+    /// Whether the receiver connects to the sender.
+    is_fetched: bool,
+    /// The address that is dialled, if a Service stands for the listener's.
+    service: Option<IpAddr>,
     length: Duration,
     warm_up: Duration,
     flows: usize,
@@ -114,7 +140,21 @@ impl Tcp {
     /// One CUBIC flow, for `length` from its first byte. A broken connection
     /// is an error.
     pub fn lasting(length: Duration) -> Self {
-        Self { length, warm_up: Duration::ZERO, flows: 1, congestion: Congestion::Cubic }
+        Self { length, warm_up: Duration::ZERO, flows: 1, congestion: Congestion::Cubic, dialect: Dialect::Plain, is_fetched: false, service: None }
+    }
+
+    pub fn dialect(self, dialect: Dialect) -> Self {
+        Self { dialect, ..self }
+    }
+
+    /// The receiver connects to the sender, as for a download.
+    pub fn fetched(self) -> Self {
+        Self { is_fetched: true, ..self }
+    }
+
+    /// Dials `service`, which something on the way must turn into the listener's address.
+    pub fn through(self, service: IpAddr) -> Self {
+        Self { service: Some(service), ..self }
     }
 
     /// The start of the run, which [`TcpReport::steady`] leaves out.
@@ -144,7 +184,27 @@ impl Tcp {
             senders.extend(from);
             receivers.extend(to);
         }
-        Ok(Running::spawn(move |control| {
+        Ok(self.spawn(senders, receivers))
+    }
+
+    /// Flows along `route`, and as many back over IPv4. All connect before any sends.
+    pub fn start_both_ways(self, route: Route<'_>) -> Result<[Running<TcpReport>; 2]> {
+        let ways = [self.connect(route)?, self.connect(route.to.to(route.from))?];
+        Ok(ways.map(|(senders, receivers)| self.spawn(senders, receivers)))
+    }
+
+    /// Data both ways on each connection.
+    pub fn start_duplex(self, route: Route<'_>) -> Result<[Running<TcpReport>; 2]> {
+        let (near, far) = self.connect(route)?;
+        far.iter().try_for_each(|socket| socket.set_nonblocking(true))?;
+        let copies = |sockets: &[Socket]| -> std::io::Result<Vec<_>> {
+            sockets.iter().map(Socket::try_clone).collect()
+        };
+        Ok([self.spawn(copies(&near)?, copies(&far)?), self.spawn(far, near)])
+    }
+
+    fn spawn(self, senders: Vec<Socket>, receivers: Vec<Socket>) -> Running<TcpReport> {
+        Running::spawn(move |control| {
             let (rtts, (received, bytes)) = thread::scope(|scope| {
                 let sending = scope.spawn(|| {
                     send(&senders, self.warm_up, control).inspect_err(|_| control.stop())
@@ -173,7 +233,7 @@ impl Tcp {
                 rtts_ms: rtts.into_iter().flat_map(|flow| flow.all).collect(),
                 steady,
             })
-        }))
+        })
     }
 
     pub fn run(self, route: Route<'_>) -> Result<TcpReport> {
@@ -184,11 +244,20 @@ impl Tcp {
         self.start_over(routes)?.wait()
     }
 
+    /// Returns the senders and the receivers.
     fn connect(self, route: Route<'_>) -> Result<(Vec<Socket>, Vec<Socket>)> {
-        let address = SocketAddr::new(route.address, 0);
-        let open = |ns: &Ns| {
-            let socket =
-                ns.enter(|| Ok(Socket::new(Domain::for_address(address), Type::STREAM, None)?))?;
+        let (client, server, address) = match (self.is_fetched, route.address) {
+            (false, address) => (route.from, route.to, address),
+            (true, IpAddr::V4(_)) => (route.to, route.from, route.from.v4()),
+            (true, IpAddr::V6(_)) => (route.to, route.from, route.from.v6()),
+        };
+        let address = SocketAddr::new(address, 0);
+        let open = |ns: &Ns, other: &Ns| {
+            let peer = match other.addresses.first() {
+                Some(&IpAddr::V4(peer)) => peer,
+                _ => Ipv4Addr::UNSPECIFIED,
+            };
+            let socket = ns.enter(|| self.dialect.socket(Domain::for_address(address), peer))?;
             // Set before connecting: a socket that began with BBR goes on pacing.
             (socket.set_tcp_congestion(self.congestion.name().as_bytes()))
                 .with_context(|| format!("choose {}", self.congestion.name()))?;
@@ -196,16 +265,21 @@ impl Tcp {
             socket.set_linger(Some(Duration::ZERO))?;
             anyhow::Ok(socket)
         };
-        let listener = open(route.to)?;
+        let listener = open(server, client)?;
         listener.bind(&address.into()).with_context(|| format!("listen on {address}"))?;
         listener.listen(16)?;
         listener.set_read_timeout(Some(PATIENCE))?;
+        let port = listener.local_addr()?.as_socket().context("the listener has no port")?.port();
+        let dialled = SocketAddr::new(self.service.unwrap_or(address.ip()), port);
         let pair = |_| {
-            let sender = open(route.from)?;
-            (sender.connect_timeout(&listener.local_addr()?, PATIENCE))
-                .with_context(|| format!("connect {} to {}", route.from.name(), route.address))?;
+            let opener = open(client, server)?;
+            (opener.connect_timeout(&dialled.into(), PATIENCE))
+                .with_context(|| format!("connect {} to {dialled}", client.name()))?;
+            let accepted = listener.accept()?.0;
+            let (sender, receiver) =
+                if self.is_fetched { (accepted, opener) } else { (opener, accepted) };
             sender.set_nonblocking(true)?;
-            Ok((sender, listener.accept()?.0))
+            Ok((sender, receiver))
         };
         (0..self.flows).map(pair).collect()
     }
