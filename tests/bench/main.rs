@@ -1,8 +1,11 @@
 //! `cargo xtask bench`: Weir beside its peers, in one run on one machine.
 
+mod apps;
+mod budget;
 mod cost;
 mod failover;
 mod kubernetes;
+mod options;
 mod plot;
 mod report;
 mod scale;
@@ -42,6 +45,9 @@ enum Benchmark {
     /// Throughput by the second, latency under load, and UDP floods
     #[command(after_help = XTASK_OPTIONS)]
     Shaping(shaping::Args),
+    /// Video, replies, incast, long paths, QUIC and more, beside a token bucket
+    #[command(after_help = XTASK_OPTIONS)]
+    Apps(apps::Args),
     /// The time added to a packet and to ADD, and each program's size and run time
     #[command(after_help = XTASK_OPTIONS)]
     Cost(cost::Args),
@@ -58,6 +64,7 @@ fn main() -> Result<ExitCode> {
     let args = Args::parse();
     sandbox::enter()?;
     let report = match &args.benchmark {
+        Benchmark::Apps(args) => apps::run(args),
         Benchmark::Cost(args) => cost::run(args),
         Benchmark::Failover(args) => failover::run(args),
         Benchmark::Kubernetes(args) => kubernetes::run(args),

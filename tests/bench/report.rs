@@ -19,7 +19,7 @@ const FORMAT_VERSION: u32 = 1;
 
 const TARGETS: Table = Table(&[
     ("target", -44),
-    ("case", -28),
+    ("case", -44),
     ("measured", 8),
     ("min-max", 13),
     ("bound", -9),
@@ -62,6 +62,12 @@ impl Target {
         Self { what, case: case.to_owned(), measured, repeats: Vec::new(), bound, met }
     }
 
+    /// A run that fails becomes a missed target, and costs no other its figures.
+    pub fn failed_run(name: &str, error: &anyhow::Error) -> Self {
+        println!("{name} failed: {error:#}");
+        Self::new("runs that failed", name, 1.0, Bound::AtMost(0.0))
+    }
+
     /// Judged by the median repeat.
     pub fn median(what: &'static str, case: &str, repeats: &[f64], bound: Bound) -> Self {
         Self { repeats: repeats.to_vec(), ..Self::new(what, case, stats::median(repeats), bound) }
@@ -92,6 +98,18 @@ impl Target {
             verdict.to_owned(),
         ]);
     }
+}
+
+/// The runs that gave figures. The targets of the others go to `failed`.
+pub fn split_failures<T>(outcomes: Vec<Result<T, Target>>, failed: &mut Vec<Target>) -> Vec<T> {
+    let mut runs = Vec::new();
+    for outcome in outcomes {
+        match outcome {
+            Ok(run) => runs.push(run),
+            Err(target) => failed.push(target),
+        }
+    }
+    runs
 }
 
 impl Report {

@@ -10,6 +10,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 use crate::{
     rig::{Machine, Profile, STAGE},
+    setup,
     shell::{Run, as_root, step, target_dir},
     test::cluster,
     vm::Nics,
@@ -47,6 +48,9 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         !needs_cluster || machines == [Machine::Host],
         "--kernel: the cluster runs only on host"
     );
+    if rest.iter().any(|word| word == "apps") {
+        setup::quic()?;
+    }
     let path = needs_cluster.then(cluster::tools).transpose()?;
     rest.insert(0, profile.build("weir-bench")?);
     let (out, mut all_met) = (target_dir().join("bench"), true);

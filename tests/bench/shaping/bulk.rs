@@ -10,10 +10,10 @@ use weir_tests::{
     shaper::Shaper,
     stats,
     traffic::{Requests, Tcp},
-    wait::millis,
+    wait::{millis, secs},
 };
 
-use super::{Case, Lab};
+use super::{Case, FAR_EXTRA_SECONDS, Lab};
 use crate::table::{Table, figure};
 
 /// A request on the wire.
@@ -22,14 +22,16 @@ const REQUEST_BITS: f64 = 106.0 * 8.0;
 const REQUEST_SHARE: f64 = 0.005;
 
 pub const TABLE: Table = Table(&[
-    ("TCP", -28),
+    ("TCP", -30),
     ("shaper", -6),
     ("first s", 7),
     ("peak s", 6),
     ("low s", 6),
     ("mean", 6),
+    ("steady", 6),
     ("retrans", 7),
     ("own rtt", 7),
+    ("added", 6),
     ("Jain", 5),
     ("idle", 6),
     ("req p50", 7),
@@ -53,6 +55,11 @@ pub struct Run {
     pub retransmit_share: f64,
     pub bulk_rtt_median_ms: f64,
     pub jain_index: f64,
+    /// Payload over the limit, after the warm-up.
+    pub steady_goodput: f64,
+    pub steady_jain_index: f64,
+    /// Each flow's median round trip after the warm-up, less its path's when idle.
+    pub added_delays_ms: Vec<f64>,
     pub idle_least_ms: f64,
     pub idle_median_ms: f64,
     pub request_median_ms: f64,
@@ -72,9 +79,11 @@ impl Run {
             figure(stats::max(&self.seconds)),
             figure(stats::min(&self.seconds)),
             figure(stats::mean(&self.seconds)),
+            figure(self.steady_goodput),
             format!("{:.2}%", self.retransmit_share * 100.0),
             figure(self.bulk_rtt_median_ms),
-            figure(self.jain_index),
+            figure(stats::mean(&self.added_delays_ms)),
+            figure(self.steady_jain_index),
             figure(self.idle_median_ms),
             figure(self.request_median_ms),
             figure(self.request_p99_ms),
@@ -87,12 +96,24 @@ pub fn measure(lab: &Lab, (case, shaper): (Case, Shaper)) -> Result<Run> {
     let spacing = Duration::from_secs_f64(REQUEST_BITS / (REQUEST_SHARE * case.bits()));
     let least_spacing = millis(if is_emulated() { 20 } else { 5 });
     let requests = Requests::every(spacing.max(least_spacing));
-    let tcp = Tcp::lasting(lab.length).flows(case.flows.into()).congestion(case.congestion);
-    let run = lab.with_pod((case, shaper), |limited, route| {
-        let idle = Requests::every(millis(5)).count(9).run(route)?;
-        let (tcp, requests) = (tcp.start(route)?, requests.start(route)?);
+    let tcp = if case.load.is_far() {
+        Tcp::lasting(lab.length + secs(FAR_EXTRA_SECONDS as u64)).warm_up(secs(3))
+    } else {
+        Tcp::lasting(lab.length).warm_up(secs(1))
+    };
+    let run = lab.with_pod((case, shaper), |limited, routes| {
+        let idles = routes.iter().map(|&route| Requests::every(millis(5)).count(9).run(route));
+        let idles = idles.collect::<Result<Vec<_>>>()?;
+        let idle = &idles[0];
+        let flows: Vec<_> = routes.iter().copied().cycle().take(case.flows.into()).collect();
+        let tcp = tcp.congestion(case.congestion).start_over(&flows)?;
+        let requests = requests.start(routes[0])?;
         let (tcp, requests) = (tcp.wait()?, requests.stop()?);
         let attachment = (shaper == Shaper::Weir).then(|| lab.node.attachment(&limited.pod));
+        let mut added_delays_ms = Vec::new();
+        for (rtts, idle) in tcp.steady.flow_rtts_ms.iter().zip(idles.iter().cycle()) {
+            added_delays_ms.push(stats::median(rtts) - idle.quantile_ms(0.0));
+        }
         Ok(Run {
             case,
             shaper,
@@ -103,6 +124,9 @@ pub fn measure(lab: &Lab, (case, shaper): (Case, Shaper)) -> Result<Run> {
             retransmit_share: tcp.retransmit_share(),
             bulk_rtt_median_ms: stats::median(&tcp.rtts_ms),
             jain_index: tcp.fairness(),
+            steady_goodput: tcp.steady.goodput() / case.bits(),
+            steady_jain_index: tcp.steady.fairness(),
+            added_delays_ms,
             idle_least_ms: idle.quantile_ms(0.0),
             idle_median_ms: idle.quantile_ms(0.5),
             request_median_ms: requests.quantile_ms(0.5),

@@ -63,7 +63,8 @@ pub fn measure(lab: &Lab, (case, shaper): (Case, Shaper)) -> Result<Run> {
         Load::AllCores => flood.batched(sends_per_second).on_all_cores(),
         _ => flood.batched(sends_per_second),
     };
-    let (report, tcp) = lab.with_pod((case, shaper), |_, route| {
+    let (report, tcp) = lab.with_pod((case, shaper), |_, routes| {
+        let route = routes[0];
         let flood = flood.start(route)?;
         let tcp = (case.load == Load::Contest).then(|| Tcp::lasting(lab.length).start(route));
         let (tcp, report) = (tcp.transpose()?, flood.wait()?);

@@ -13,18 +13,26 @@ use clap::value_parser;
 use serde_json::json;
 use weir_api::rate::{Direction, Rate};
 use weir_tests::{
+    harness::is_emulated,
     node::Node,
     ns::Ns,
-    shaper::{LimitedPod, Shaper},
+    peer::Path,
+    pod::Pod,
+    shaper::{LimitedPod, Limits, Shaper},
     traffic::{Congestion, Route},
-    wait::secs,
+    wait::{millis, secs},
 };
 
-use self::plan::{Case, Load};
+use self::plan::{Case, Entry, Load};
 use crate::{
-    report::{Bound, Report, Target},
+    budget::Budget,
+    options::direction,
+    report::{Report, Target, split_failures},
     table::Table,
 };
+
+/// What a run over a long path lasts more than others, since its flows take longer to settle.
+const FAR_EXTRA_SECONDS: usize = 4;
 
 /// Without --full, --rates, --cc or --flows, it runs the cases that the targets
 /// name, and the other options choose among those.
@@ -47,62 +55,62 @@ pub struct Args {
     /// [default: all that the kernel has; with --full, weir]
     #[arg(long, value_delimiter = ',')]
     shaper: Vec<Shaper>,
-    /// [default: all that the kernel can carry; with --full, tcp,flood]
+    /// [default: all; with --full, tcp,flood]
     #[arg(long, value_delimiter = ',')]
     load: Vec<Load>,
-    /// The length of each run
+    /// The length of each run; 4 more over a long path
     #[arg(long, default_value_t = 4, value_parser = value_parser!(u64).range(2..=600))]
     seconds: u64,
     /// Runs of each case
     #[arg(long, default_value_t = 3, value_parser = value_parser!(u16).range(1..))]
     repeats: u16,
+    /// The most runs at once. Only those over long paths go side by side.
+    #[arg(long, value_parser = value_parser!(u16).range(1..))]
+    jobs: Option<u16>,
     /// Print the runs, and measure nothing
     #[arg(long)]
     list: bool,
 }
 
-fn direction(name: &str) -> Result<Direction, &'static str> {
-    Direction::BOTH.into_iter().find(|way| way.as_str() == name).ok_or("not ingress or egress")
-}
-
 struct Lab {
     node: Node,
     peer: Ns,
-    /// A peer 20 ms away, if a case needs one.
-    far_peer: Option<Ns>,
     length: Duration,
 }
 
 impl Lab {
-    /// Measures with a new pod, so that no run inherits a queue or a bucket.
+    /// Measures with a new pod, so that no run inherits a queue or a bucket. There is a
+    /// route for each of the load's paths.
     fn with_pod<T>(
         &self,
-        (case, shaper): (Case, Shaper),
-        measure: impl FnOnce(&LimitedPod, Route<'_>) -> Result<T>,
+        (case, shaper): Entry,
+        measure: impl FnOnce(&LimitedPod, &[Route<'_>]) -> Result<T>,
     ) -> Result<T> {
-        let limited = shaper.add_pod(&self.node, case.direction, case.rate)?;
-        let far_peer = self.far_peer.as_ref().filter(|_| case.load == Load::Far);
-        let peer = far_peer.unwrap_or(&self.peer);
-        for ns in [peer, &limited.pod] {
-            ns.sysctl("ipv4/tcp_ecn", if case.load == Load::Ecn { "1" } else { "0" })?;
-            // Or a run would start from what an earlier one learnt of the path.
-            ns.sysctl("ipv4/tcp_no_metrics_save", "1")?;
+        let limits = Limits { direction: case.direction, rate: case.rate, back: None };
+        let limited = shaper.limit(&self.node, Pod::numbered()?, limits)?;
+        let mut far_peers = Vec::new();
+        if case.load.is_far() {
+            for &round_trip in case.load.paths_ms() {
+                far_peers.push(self.node.distant_peer(Path::of(millis(round_trip)))?);
+            }
         }
-        let route = limited.route(peer);
-        route.reach()?;
-        let result = measure(&limited, route)?;
+        let mut peers: Vec<&Ns> = far_peers.iter().map(|peer| &**peer).collect();
+        if peers.is_empty() {
+            peers.push(&self.peer);
+        }
+        limited.pod.prepare_tcp(case.load == Load::Ecn)?;
+        let mut routes = Vec::new();
+        for peer in peers {
+            peer.prepare_tcp(case.load == Load::Ecn)?;
+            let route = limited.route(peer);
+            route.reach()?;
+            routes.push(route);
+        }
+        let result = measure(&limited, &routes)?;
         limited.remove(&self.node)?;
+        far_peers.into_iter().try_for_each(|peer| self.node.remove_peer(peer))?;
         Ok(result)
     }
-}
-
-/// The node's second peer, with half of the delay on each end of its link.
-fn far_peer(node: &Node) -> Result<Ns> {
-    let peer = node.peer()?;
-    for (ns, link) in [(&**node, "peer1"), (&peer, "eth0")] {
-        ns.tc(&format!("qdisc add dev {link} root netem delay 10ms limit 100000"))?;
-    }
-    Ok(peer)
 }
 
 pub fn run(args: &Args) -> Result<Report> {
@@ -120,38 +128,37 @@ pub fn run(args: &Args) -> Result<Report> {
     println!("{} runs of {} s.", plan.len(), args.seconds);
 
     let peer = node.peer()?;
-    let goes_far = plan.iter().any(|(case, _)| case.load == Load::Far);
-    let far_peer = goes_far.then(|| far_peer(&node)).transpose()?;
-    let lab = Lab { node, peer, far_peer, length: secs(args.seconds) };
+    let lab = Lab { node, peer, length: secs(args.seconds) };
     let (tcp, udp): (Vec<_>, Vec<_>) = plan.into_iter().partition(|(case, _)| case.load.is_tcp());
-    let (tcp, mut targets) = measure_all(&bulk::TABLE, &tcp, |run| bulk::measure(&lab, run));
-    let (udp, failed) = measure_all(&flood::TABLE, &udp, |run| flood::measure(&lab, run));
-    targets.extend(failed.into_iter().chain(targets::of_tcp(&tcp)).chain(flood::targets(&udp)));
+    let (far, near): (Vec<_>, Vec<_>) = tcp.into_iter().partition(|(case, _)| case.load.is_far());
+    let alone = Budget { jobs: Some(1), ..Budget::UNLIMITED };
+    let together = Budget { weight: if is_emulated() { 100e6 } else { 200e6 }, jobs: args.jobs };
+    let mut targets = Vec::new();
+    let bulk = |run| bulk::measure(&lab, run);
+    let mut tcp = measure_all(&bulk::TABLE, &near, alone, bulk, &mut targets);
+    tcp.extend(measure_all(&bulk::TABLE, &far, together, bulk, &mut targets));
+    let udp =
+        measure_all(&flood::TABLE, &udp, alone, |run| flood::measure(&lab, run), &mut targets);
+    targets.extend(targets::of_tcp(&tcp).into_iter().chain(flood::targets(&udp)));
     (results["tcp"], results["flood"]) = (json!(tcp), json!(udp));
     Ok(Report { name: "shaping", results, targets })
 }
 
-/// A run that fails becomes a missed target, and costs no other its figures.
-fn measure_all<T>(
+fn measure_all<T: Send>(
     table: &Table,
-    plan: &[(Case, Shaper)],
-    measure: impl Fn((Case, Shaper)) -> Result<T>,
-) -> (Vec<T>, Vec<Target>) {
-    let (mut runs, mut failed) = (Vec::new(), Vec::new());
+    plan: &[Entry],
+    budget: Budget,
+    measure: impl Fn(Entry) -> Result<T> + Sync,
+    failed: &mut Vec<Target>,
+) -> Vec<T> {
     if !plan.is_empty() {
         table.header();
     }
-    for &(case, shaper) in plan {
-        match measure((case, shaper)) {
-            Ok(run) => runs.push(run),
-            Err(error) => {
-                let name = format!("{} {}", case.name(), shaper.name());
-                println!("{name} failed: {error:#}");
-                failed.push(Target::new("runs that failed", &name, 1.0, Bound::AtMost(0.0)));
-            }
-        }
-    }
-    (runs, failed)
+    let attempt = |&(case, shaper): &Entry| {
+        let name = format!("{} {}", case.name(), shaper.name());
+        measure((case, shaper)).map_err(|error| Target::failed_run(&name, &error))
+    };
+    split_failures(budget.run(plan, |(case, _)| case.bits(), attempt), failed)
 }
 
 /// The values in the order in which each first appears.

@@ -6,7 +6,6 @@ use serde::Serialize;
 use weir_api::rate::{Direction, Rate};
 use weir_tests::{
     harness::is_emulated,
-    needs::Need,
     shaper::Shaper::{self, Cake, Edt, Stock, Tuned, Weir},
     traffic::{
         Congestion::{self, Bbr, Cubic},
@@ -15,6 +14,7 @@ use weir_tests::{
 };
 
 use super::{Args, distinct};
+use crate::options::{self, or, rates as parse};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
@@ -25,6 +25,10 @@ pub enum Load {
     Ecn,
     /// The same over a path of 20 ms
     Far,
+    /// The same over a path of 80 ms
+    Farther,
+    /// The same with the flows shared among paths of 0, 20, 40 and 80 ms
+    Mixed,
     /// UDP at 5 times the limit
     Flood,
     /// One TCP flow beside UDP at twice the limit
@@ -37,7 +41,21 @@ pub enum Load {
 
 impl Load {
     pub fn is_tcp(self) -> bool {
-        matches!(self, Self::Tcp | Self::Ecn | Self::Far)
+        matches!(self, Self::Tcp | Self::Ecn) || self.is_far()
+    }
+
+    pub fn is_far(self) -> bool {
+        self.paths_ms() != [0]
+    }
+
+    /// The round trips of the paths, which the flows take in turn.
+    pub fn paths_ms(self) -> &'static [u64] {
+        match self {
+            Self::Far => &[20],
+            Self::Farther => &[80],
+            Self::Mixed => &[0, 20, 40, 80],
+            _ => &[0],
+        }
     }
 }
 
@@ -58,6 +76,8 @@ impl Case {
             Load::Tcp => &tcp,
             Load::Ecn => &format!("{tcp} ECN"),
             Load::Far => &format!("{tcp} 20 ms"),
+            Load::Farther => &format!("{tcp} 80 ms"),
+            Load::Mixed => &format!("{tcp} mixed"),
             Load::Flood => "flood",
             Load::Contest => "TCP and flood",
             Load::SmallFlows => "small flows",
@@ -109,7 +129,17 @@ const EMULATED: &[Line] = &[
     ("10M", Load::AllCores, &[Cubic], &[1], &[Weir]),
 ];
 
-type Entry = (Case, Shaper);
+/// On any machine, for ingress only.
+const LONG_PATHS: &[Line] = &[
+    ("10M", Load::Far, &[Cubic, Bbr], &[1, 4], &[Weir]),
+    ("10M", Load::Farther, &[Cubic, Bbr], &[1, 4], &[Weir]),
+    ("10M", Load::Mixed, &[Cubic, Bbr], &[4], &[Weir]),
+    ("100M", Load::Far, &[Cubic, Bbr], &[1, 4], &[Weir]),
+    ("100M", Load::Farther, &[Cubic, Bbr], &[1, 4], &[Weir]),
+    ("100M", Load::Mixed, &[Cubic, Bbr], &[4], &[Weir]),
+];
+
+pub type Entry = (Case, Shaper);
 
 /// Each repeat goes through all cases, and the shapers take turns at each, so
 /// that noise hits them alike.
@@ -117,31 +147,27 @@ pub fn runs(args: &Args) -> Result<Vec<Entry>> {
     let is_full =
         args.full || !(args.rates.is_empty() && args.cc.is_empty() && args.flows.is_empty());
     let mut entries = if is_full { combinations(args)? } else { for_the_targets(args)? };
-    // What was asked for by name must be there; the rest is left out if it is not.
-    for shaper in distinct(entries.iter().map(|entry| entry.1)) {
-        match shaper.need().map_or(Ok(()), Need::probe) {
-            Err(error) if args.shaper.contains(&shaper) => return Err(error),
-            Err(_) => entries.retain(|entry| entry.1 != shaper),
-            Ok(()) => {}
-        }
-    }
-    match Need::Netem.probe() {
-        Err(error) if args.load.contains(&Load::Far) => return Err(error),
-        Err(_) => entries.retain(|entry| entry.0.load != Load::Far),
-        Ok(()) => {}
-    }
+    let shapers = options::available(&distinct(entries.iter().map(|entry| entry.1)), &args.shaper)?;
+    entries.retain(|entry| shapers.contains(&entry.1));
     let cases = distinct(entries.iter().map(|entry| entry.0));
     entries.sort_by_key(|entry| cases.iter().position(|case| *case == entry.0));
     Ok(entries.repeat(args.repeats.into()))
 }
 
-fn for_the_targets(args: &Args) -> Result<Vec<Entry>> {
+fn entries_of(args: &Args, lines: &[Line]) -> Result<Vec<Entry>> {
     let mut entries = Vec::new();
-    for &(rates, load, cc, flows, shapers) in if is_emulated() { EMULATED } else { ON_HARDWARE } {
+    for &(rates, load, cc, flows, shapers) in lines {
         for case in cases(args, &parse(rates)?, load, cc, flows) {
             entries.extend(shapers.iter().map(|&shaper| (case, shaper)));
         }
     }
+    Ok(entries)
+}
+
+fn for_the_targets(args: &Args) -> Result<Vec<Entry>> {
+    let mut entries = entries_of(args, if is_emulated() { EMULATED } else { ON_HARDWARE })?;
+    let long = entries_of(args, LONG_PATHS)?.into_iter();
+    entries.extend(long.filter(|(case, _)| case.direction == Direction::Ingress));
     entries.retain(|(case, shaper)| {
         // Egress loses no packet even without ECN.
         (case.load != Load::Ecn || case.direction == Direction::Ingress)
@@ -178,12 +204,4 @@ fn cases(args: &Args, rates: &[Rate], load: Load, cc: &[Congestion], flows: &[u1
         }
     }
     cases
-}
-
-fn parse(rates: &str) -> Result<Vec<Rate>> {
-    Ok(rates.split(' ').map(str::parse).collect::<Result<_, _>>()?)
-}
-
-fn or<'a, T>(chosen: &'a [T], usual: &'a [T]) -> &'a [T] {
-    if chosen.is_empty() { usual } else { chosen }
 }

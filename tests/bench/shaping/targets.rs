@@ -4,7 +4,7 @@
 use weir_api::rate::Direction;
 use weir_tests::{harness::is_emulated, shaper::Shaper, stats, traffic::Congestion};
 
-use super::{Case, Load, bulk::Run, distinct};
+use super::{Case, FAR_EXTRA_SECONDS, Load, bulk::Run, distinct};
 use crate::report::{
     Bound::{AtLeast, AtMost},
     Target,
@@ -22,7 +22,9 @@ pub fn of_tcp(all: &[Run]) -> Vec<Target> {
     let cases = distinct(all.iter().filter(|run| run.shaper == Shaper::Weir).map(|run| run.case));
     let of_case = |case| {
         let repeats = Repeats { case, all };
-        [repeats.rate(), repeats.bulk_flows(), repeats.requests()].into_iter().flatten()
+        [repeats.rate(), repeats.bulk_flows(), repeats.ingress(), repeats.requests()]
+            .into_iter()
+            .flatten()
     };
     cases.into_iter().flat_map(of_case).collect()
 }
@@ -45,7 +47,13 @@ impl Repeats<'_> {
     fn rate(&self) -> Vec<Target> {
         let (name, mean) = (&self.case.name(), self.weir(|run| stats::mean(&run.seconds)));
         if self.case.load == Load::Far {
+            // A longer run must not hide a slow start.
+            let mean =
+                self.weir(|run| stats::mean(&run.seconds[..run.seconds.len() - FAR_EXTRA_SECONDS]));
             return vec![Target::median("mean over a 20 ms path", name, &mean, AtLeast(0.9))];
+        }
+        if self.case.load.is_far() {
+            return Vec::new();
         }
         let is_slow = self.case.bits() < 10e6;
         let later = self.weir(|run| stats::mean(&run.seconds[1..]));
@@ -69,7 +77,7 @@ impl Repeats<'_> {
             let jain = self.weir(|run| run.jain_index);
             targets.push(Target::median("Jain's index", name, &jain, AtLeast(0.95)));
         }
-        if flows != 4 || load == Load::Far {
+        if flows != 4 || load.is_far() {
             return targets;
         }
         if is_100m {
@@ -83,6 +91,40 @@ impl Repeats<'_> {
         } else if is_100m {
             let share = self.weir(|run| run.retransmit_share * 100.0);
             targets.push(Target::median("retransmits without ECN, %", name, &share, AtMost(2.0)));
+        }
+        targets
+    }
+
+    /// Without ECN, ingress must still lose next to nothing.
+    fn ingress(&self) -> Vec<Target> {
+        let Case { direction, load, flows, .. } = self.case;
+        let (name, mut targets) = (&self.case.name(), vec![]);
+        if direction != Direction::Ingress || load == Load::Ecn {
+            return targets;
+        }
+        let megabits = self.case.bits() / 1e6;
+        let (most_retransmits, least_jain) = match (flows, megabits, load.is_far()) {
+            (1 | 4, 10.0 | 100.0, _) | (1 | 4, 1000.0, false) => (0.2, 0.95),
+            (128, 100.0, false) => (1.0, 0.9),
+            (128, 10.0, false) => (3.0, 0.9),
+            _ => return targets,
+        };
+        let mut judge = |what, figure, bound| {
+            targets.push(Target::median(what, name, &self.weir(figure), bound));
+        };
+        let retransmits: Figure = |run| run.retransmit_share * 100.0;
+        judge("ingress retransmits, %", retransmits, AtMost(most_retransmits));
+        if flows > 1 {
+            judge("ingress Jain's index, steady", |run| run.steady_jain_index, AtLeast(least_jain));
+        }
+        if flows <= 4 {
+            judge("ingress goodput, steady", |run| run.steady_goodput, AtLeast(0.94));
+        }
+        if flows <= 4 && megabits == 100.0 {
+            let paths = load.paths_ms().iter().cycle().take(flows.into());
+            let path_ms = paths.sum::<u64>() as f64 / f64::from(flows);
+            let delay: Figure = |run| stats::mean(&run.added_delays_ms);
+            judge("ingress added delay, ms", delay, AtMost(7.0 + path_ms / 5.0));
         }
         targets
     }
@@ -114,7 +156,8 @@ impl Repeats<'_> {
         compare("request median, times quicker than tuned", Tuned, Weir, median, AtLeast(times));
         if is_headline {
             if !is_emulated() {
-                compare("request p99, times quicker than tuned", Tuned, Weir, p99, AtLeast(20.0));
+                let times = if flows == 128 { 50.0 } else { 20.0 };
+                compare("request p99, times quicker than tuned", Tuned, Weir, p99, AtLeast(times));
             }
             compare("request median over cake's", Weir, Cake, median, AtMost(1.2));
             compare("request p99 over cake's", Weir, Cake, p99, AtMost(1.2));

@@ -24,6 +24,11 @@ pub fn rig() -> Result<()> {
     ])
 }
 
+/// The client and server of `bench apps`, and what makes their certificate.
+pub fn quic() -> Result<()> {
+    apt::install(&["ngtcp2-client", "ngtcp2-server", "openssl"])
+}
+
 /// Gets the real clients that tests drive Weir with, and returns a `PATH` that
 /// has them. Where one cannot be had, the cases that need it are skipped.
 pub fn clients() -> Result<String> {
