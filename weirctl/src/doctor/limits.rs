@@ -48,8 +48,8 @@ pub fn enforced(evidence: &Evidence) -> Vec<Finding> {
     Finding::ok(format!("limits in force: {count}")).unless(findings)
 }
 
-/// Without tcx, the backstop of an egress limit takes the place on the host end that Calico
-/// needs for an egress limit of its own. Calico logs its failure only at debug level.
+/// Without tcx, the hook that backs up egress and steers ingress takes the place on the host end that
+/// Calico needs for an egress limit of its own. Calico logs its failure only at debug level.
 fn calico_has_no_room(evidence: &Evidence) -> Option<Finding> {
     if evidence.status.as_ref().ok()?.attach != AttachMethod::Clsact {
         return None;
@@ -64,7 +64,7 @@ fn calico_has_no_room(evidence: &Evidence) -> Option<Finding> {
         links.iter().filter(|it| it.name.starts_with("cali") && is_taken(it)).collect();
     let detail = format!(
         "Calico cannot set an egress limit of its own on {} of its links, such as {}: this kernel \
-         has no tcx, so Weir's egress limit takes a clsact qdisc there",
+         has no tcx, so Weir's limits take a clsact qdisc there",
         taken.len(),
         taken.first()?.name
     );
@@ -110,6 +110,11 @@ fn judge(mut row: AttachmentStatus, is_lifted: bool) -> Option<Finding> {
         Some(Reason::NoIngressQueue | Reason::NoEgressQueue) => {
             let remedy = "The limit holds, but TCP stalls under it. Remove the other program's \
                           qdisc or filter, or load the kernel module that it names.";
+            return Some(Finding::warning(detail, remedy));
+        }
+        Some(Reason::NoSteering) => {
+            let remedy = "The limit holds, but senders retransmit. Remove what is in the way, or \
+                          annotate the pod with weir/steer-windows=false.";
             return Some(Finding::warning(detail, remedy));
         }
         Some(Reason::ExemptionFailed) => {
