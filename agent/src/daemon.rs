@@ -154,7 +154,7 @@ async fn start(args: RunArgs, supervisor: &Supervisor) -> Result<()> {
     let worker = Controller::new(node, dirs.run(), config, cluster, status.clone(), Instant::now());
     supervisor.spawn_thread("controller", move || worker.run(&commands))?;
 
-    ring_buffers::spawn(supervisor, rings.wakeups, rings.log, controller.clone())?;
+    ring_buffers::spawn(supervisor, rings.wakeups, rings.drops, controller.clone())?;
     cni_config_watcher::spawn(supervisor, dirs.state_dir.clone(), status)?;
     supervisor.spawn_thread("collector", move || gc::run(&dirs))?;
     supervisor.spawn_task("HTTP server", http::serve(http, reader.clone()));

@@ -10,7 +10,10 @@ use aya_ebpf::{
 };
 use weir_dataplane::{
     Direction,
-    maps::{Attachment, Counters, Hook, MAX_ATTACHMENTS, MAX_SUBNETS, Owner, Slot, Subnet, Volume},
+    maps::{
+        Attachment, Counters, Dropped, Hook, MAX_ATTACHMENTS, MAX_SUBNETS, Owner, Slot, Subnet,
+        Volume,
+    },
     shaper::{Flows, State},
     steering::Windows,
     wire::Size,
@@ -42,6 +45,8 @@ static UNSHAPED: LpmTrie<Subnet, u8> = LpmTrie::pinned(MAX_SUBNETS, BPF_F_NO_PRE
 /// The smallest size that is a whole number of pages on every architecture.
 #[map]
 static WAKEUPS: RingBuf = RingBuf::pinned(64 << 10, 0);
+#[map]
+static DROPS: RingBuf = RingBuf::with_byte_size(64 << 10, 0);
 #[map]
 static FOR_IFB: PerCpuArray<u32> = PerCpuArray::pinned(1, 0);
 
@@ -113,4 +118,10 @@ pub fn is_unshaped(peer: Subnet) -> bool {
 #[inline(always)]
 pub fn wake_agent(slot: Slot) {
     let _ = WAKEUPS.output::<Slot>(slot, 0);
+}
+
+/// A full ring loses the message.
+#[inline(always)]
+pub fn log_drop(dropped: Dropped) {
+    let _ = DROPS.output::<Dropped>(dropped, 0);
 }

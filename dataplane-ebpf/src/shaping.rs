@@ -2,10 +2,9 @@
 //! with its slot; see `weir_dataplane::maps::Hook` for where they run.
 
 use aya_ebpf::{Global, macros::classifier, programs::TcContext};
-use aya_log_ebpf::debug;
 use weir_dataplane::{
     Direction,
-    maps::{Attachment, DropReason, Flags, Slot, Subnet, class},
+    maps::{Attachment, DropReason, Dropped, Flags, Slot, Subnet, class},
     shaper::{Kind, Pacer, Packet, Release, ShaperConfig, State, Verdict, tag},
     time::{Instant, Ticks},
     wire::{Network, Size},
@@ -14,7 +13,7 @@ use weir_dataplane::{
 use crate::{
     maps,
     skb::{self, DROP, NEXT, Skb},
-    steering,
+    steering::{self, Reading},
 };
 
 /// Stands in for the [`tag`] on a frame that is not IP, which loses its departure
@@ -31,6 +30,9 @@ const PAST_FQ_HORIZON_NANOS: u64 = 3_600_000_000_000;
 /// See `weir_dataplane::maps::IFB_BY_ACTION`.
 #[unsafe(no_mangle)]
 static IFB_BY_ACTION: Global<u32> = Global::new(0);
+/// See `weir_dataplane::maps::LOG_DROPS`.
+#[unsafe(no_mangle)]
+static LOG_DROPS: Global<u32> = Global::new(0);
 
 #[classifier]
 pub fn weir_pod_out(ctx: TcContext) -> i32 {
@@ -229,18 +231,15 @@ impl PacketContext {
     /// Reads the headers, if they could matter. Of packets that skip the pacer, only the
     /// answer to a handshake does.
     #[inline(always)]
-    fn kind(&self, state: &State, skips_pacer: bool, now: Instant) -> Kind {
+    fn read(&self, state: &State, skips_pacer: bool, now: Instant) -> Reading {
         let is_steered = self.direction == Direction::Ingress && self.has(Flags::STEER);
         if is_steered && (!skips_pacer || state.awaits_handshake(now)) {
             let queue = weir_dataplane::steering::Queue { config: self.config(), state, now };
             steering::receive(self.skb, self.slot, &queue)
-        } else if !skips_pacer
-            && self.size.bytes <= Kind::MAX_ACK_BYTES
-            && steering::is_pure_ack(self.skb)
-        {
-            Kind::Ack
+        } else if !skips_pacer {
+            steering::read(self.skb)
         } else {
-            Kind::Plain
+            Reading::PLAIN
         }
     }
 
@@ -280,7 +279,7 @@ impl PacketContext {
         let nanos = skb::monotonic_nanos();
         let now = Instant::from_nanos(nanos);
         let skips_pacer = self.config().admit_idle(state, self.size.bytes, release, now);
-        let kind = self.kind(state, skips_pacer, now);
+        let reading = self.read(state, skips_pacer, now);
         if skips_pacer {
             // `fq` keeps order only among packets of one hash.
             if release == Release::OnTime {
@@ -290,7 +289,8 @@ impl PacketContext {
             return true;
         }
         let Some(flows) = maps::flows(self.slot, self.direction) else { return true };
-        let packet = Packet { bytes: self.size.bytes, flow_hash: self.skb.flow_hash(), kind };
+        let flow_hash = reading.flow_hash(self.skb.flow_hash());
+        let packet = Packet { bytes: self.size.bytes, flow_hash, kind: reading.kind() };
         let segments = u64::from(self.size.segments);
         let mark = || {
             let marked = self.skb.mark_congestion();
@@ -466,16 +466,9 @@ impl PacketContext {
         maps::count(self.slot, self.direction, |counters| {
             counters.drops[reason as usize] += u64::from(self.size.segments);
         });
-        weir_log_drop(self.slot.0, self.direction as u32, reason as u32, self.size.bytes);
+        if LOG_DROPS.load() != 0 {
+            let (direction, reason) = (self.direction as u16, reason as u16);
+            maps::log_drop(Dropped { slot: self.slot, direction, reason, bytes: self.size.bytes });
+        }
     }
-}
-
-/// The level is a constant by the time that the verifier sees this, so it removes the body
-/// unless debug output is on. As a global function, it is verified once and not for each path
-/// that leads to it. Those must return a number.
-#[inline(never)]
-#[unsafe(no_mangle)]
-extern "C" fn weir_log_drop(slot: u32, direction: u32, reason: u32, bytes: u32) -> u32 {
-    debug!((), "drop: slot {} way {} reason {} bytes {}", slot, direction, reason, bytes);
-    0
 }

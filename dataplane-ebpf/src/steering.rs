@@ -52,24 +52,67 @@ fn is_egress_queued(slot: Slot, attachment: &Attachment, now: Instant) -> bool {
     black_box(state.is_some_and(|state| state.backlog(config, now) > Ticks::ZERO))
 }
 
-/// Shows steering a packet for the pod.
-#[inline(never)]
-pub fn receive(skb: Skb, slot: Slot, queue: &Queue<'_>) -> Kind {
-    let Some(segment) = skb.tcp() else { return Kind::Plain };
-    let Some(windows) = maps::windows(slot) else { return Kind::Plain };
-    windows.receive(&segment, queue, || syn_options(skb, &segment))
+/// What a packet's headers say: its [`Kind`], and its TCP connection's hash or 0. BPF functions
+/// return one register.
+#[derive(Clone, Copy)]
+pub struct Reading(u64);
+
+impl Reading {
+    pub const PLAIN: Self = Self::new(Kind::Plain, 0);
+
+    #[inline(always)]
+    const fn new(kind: Kind, connection: u32) -> Self {
+        Self((connection as u64) << 32 | kind as u64)
+    }
+
+    #[inline(always)]
+    pub fn kind(self) -> Kind {
+        const ACK: u8 = Kind::Ack as u8;
+        const STEERED: u8 = Kind::Steered as u8;
+        const DUPLICATE: u8 = Kind::Duplicate as u8;
+        match self.0 as u8 {
+            ACK => Kind::Ack,
+            STEERED => Kind::Steered,
+            DUPLICATE => Kind::Duplicate,
+            _ => Kind::Plain,
+        }
+    }
+
+    /// A sender changes its packets' own hash at each timeout. What it repeats would then pass
+    /// for a new flow and overtake the first copy, and it would never learn its round trip.
+    #[inline(always)]
+    pub fn flow_hash(self, own: u32) -> u32 {
+        match (self.0 >> 32) as u32 {
+            0 => own,
+            connection => connection,
+        }
+    }
 }
 
+/// Shows steering a packet for the pod.
 #[inline(never)]
-pub fn is_pure_ack(skb: Skb) -> bool {
-    skb.tcp().is_some_and(|segment| segment.is_pure_ack())
+pub fn receive(skb: Skb, slot: Slot, queue: &Queue<'_>) -> Reading {
+    let Some(segment) = skb.tcp() else { return Reading::PLAIN };
+    let Some(windows) = maps::windows(slot) else { return Reading::PLAIN };
+    let kind = windows.receive(&segment, queue, || syn_options(skb, &segment));
+    Reading::new(kind, segment.connection)
+}
+
+/// The same for a packet that steering need not see.
+#[inline(never)]
+pub fn read(skb: Skb) -> Reading {
+    let Some(segment) = skb.tcp() else { return Reading::PLAIN };
+    Reading::new(if segment.is_pure_ack() { Kind::Ack } else { Kind::Plain }, segment.connection)
 }
 
 #[inline(always)]
 fn syn_options(skb: Skb, segment: &Segment) -> Option<SynOptions> {
     let packed = packed_syn_options(skb, segment);
-    let options =
-        SynOptions { mss: packed as u16, scale: (packed >> 16) as u8, has_scale: packed >> 24 != 0 };
+    let options = SynOptions {
+        mss: packed as u16,
+        scale: (packed >> 16) as u8,
+        has_scale: packed >> 24 != 0,
+    };
     (packed != 0).then_some(options)
 }
 

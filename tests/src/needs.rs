@@ -7,7 +7,8 @@ use aya::programs::{SchedClassifier, TcAttachType};
 use socket2::Domain;
 
 use crate::{
-    bpf::load_fentry, lan::hub, node::STOCK_PLUGINS, ns::Ns, process::which, release::Release, traffic::Dialect,
+    bpf::load_fentry, lan::hub, node::STOCK_PLUGINS, ns::Ns, process::which, release::Release,
+    traffic::Dialect,
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -130,7 +130,12 @@ impl Escapes {
 fn dropped_behind_links(direction: Direction, flags: Flags, counters: &Counters) -> u64 {
     let count =
         |reasons: &[DropReason]| reasons.iter().map(|it| counters.drops[*it as usize]).sum::<u64>();
-    let queue = count(&[DropReason::Congestion, DropReason::FlowLimit, DropReason::Horizon, DropReason::Duplicate]);
+    let queue = count(&[
+        DropReason::Congestion,
+        DropReason::FlowLimit,
+        DropReason::Horizon,
+        DropReason::Duplicate,
+    ]);
     match direction {
         Direction::Ingress if flags.contains(Flags::POD_QUEUE) => {
             queue + count(&[DropReason::Policed])

@@ -2,12 +2,14 @@
 
 #![expect(unsafe_code, reason = "tokio cannot check that a descriptor stays open")]
 
-use std::{io, os::fd::AsRawFd};
+use std::io;
 
 use anyhow::Result;
 use aya::maps::{MapData, RingBuf};
-use aya_log::EbpfLogger;
+use bytemuck::Pod;
 use tokio::io::{Interest, unix::AsyncFd};
+use tracing::debug;
+use weir_dataplane::maps::{Dropped, LOG_TARGET};
 
 use crate::{
     controller::commands::{Command, ControllerHandle},
@@ -18,31 +20,32 @@ use crate::{
 pub fn spawn(
     supervisor: &Supervisor,
     wakeups: RingBuf<MapData>,
-    log: EbpfLogger<&'static dyn log::Log>,
+    drops: RingBuf<MapData>,
     controller: ControllerHandle,
 ) -> Result<()> {
-    supervisor.spawn_task("log reader", drain_when_readable(log, EbpfLogger::flush)?);
-    let wake = move |ring: &mut RingBuf<MapData>| {
-        while let Some(item) = ring.next() {
-            if let Ok(slot) = bytemuck::try_pod_read_unaligned(&item) {
-                controller.send(Command::NeedsQueue(slot));
-            }
-        }
+    let log = |Dropped { slot, direction, reason, bytes }| {
+        debug!(target: LOG_TARGET, "drop: slot {} way {direction} reason {reason} bytes {bytes}", slot.0);
     };
-    supervisor.spawn_task("wake-up reader", drain_when_readable(wakeups, wake)?);
+    supervisor.spawn_task("log reader", for_each(drops, log)?);
+    let wake = move |slot| controller.send(Command::NeedsQueue(slot));
+    supervisor.spawn_task("wake-up reader", for_each(wakeups, wake)?);
     Ok(())
 }
 
-fn drain_when_readable<T: AsRawFd + Send + Sync + 'static>(
-    source: T,
-    drain: impl Fn(&mut T) + Send + 'static,
+fn for_each<T: Pod>(
+    ring: RingBuf<MapData>,
+    handle: impl Fn(T) + Send + 'static,
 ) -> Result<impl Future<Output = ()> + Send> {
-    // SAFETY: both rings own their descriptor, and keep it for as long as they live.
-    let source = unsafe { AsyncFd::register_with_interest(source, Interest::READABLE) };
-    let mut source = source.map_err(io::Error::from)?;
+    // SAFETY: a ring owns its descriptor, and keeps it for as long as it lives.
+    let ring = unsafe { AsyncFd::register_with_interest(ring, Interest::READABLE) };
+    let mut ring = ring.map_err(io::Error::from)?;
     Ok(async move {
-        while let Ok(mut ready) = source.readable_mut().await {
-            drain(ready.get_inner_mut());
+        while let Ok(mut ready) = ring.readable_mut().await {
+            while let Some(item) = ready.get_inner_mut().next() {
+                if let Ok(item) = bytemuck::try_pod_read_unaligned(&item) {
+                    handle(item);
+                }
+            }
             ready.clear_ready();
         }
     })

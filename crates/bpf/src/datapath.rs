@@ -9,11 +9,10 @@ use std::{
 
 use anyhow::{Context, Result};
 use aya::maps::{MapData, RingBuf};
-use aya_log::EbpfLogger;
 use weir_api::{names::AttachmentId, paths::BpfDir, store};
 use weir_dataplane::{
     bond::CARRIERS,
-    maps::{Hook, Owner, Slot, WAKEUPS},
+    maps::{DROPS, Hook, Owner, Slot, WAKEUPS},
 };
 
 use crate::{
@@ -38,8 +37,8 @@ pub struct RingBuffers {
     pub wakeups: RingBuf<MapData>,
     /// The members whose carrier has changed.
     pub carriers: RingBuf<MapData>,
-    /// Writes to the `log` crate, which `tracing` takes in.
-    pub log: EbpfLogger<&'static dyn log::Log>,
+    /// Dropped packets, if the log is to show them.
+    pub drops: RingBuf<MapData>,
 }
 
 impl Datapath {
@@ -51,7 +50,7 @@ impl Datapath {
         let rings = RingBuffers {
             wakeups: open(&dir, WAKEUPS)?,
             carriers: open(&dir, CARRIERS)?,
-            log: EbpfLogger::init(&mut ebpf)?,
+            drops: ebpf.take_map(DROPS).context("the object has no ring for drops")?.try_into()?,
         };
         let tracer = Tracer::new(ebpf, dir.clone());
         let datapath = Self {

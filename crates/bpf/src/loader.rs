@@ -104,13 +104,11 @@ impl Programs {
 
 /// Opens the maps that are pinned in `pins`, and makes the rest there.
 fn verify(object: &[u8], pins: &Path, attach: AttachMethod) -> Result<(Ebpf, Programs)> {
-    // The level is a constant to the verifier, which removes what it turns off.
-    let is_logging = tracing::enabled!(target: "weir_ebpf", Level::DEBUG);
-    let level = if is_logging { aya_log::Level::Debug as u8 } else { 0 };
+    let log_drops = u32::from(tracing::enabled!(target: maps::LOG_TARGET, Level::DEBUG));
     let ifb_by_action = u32::from(attach == AttachMethod::Clsact);
     let mut ebpf = EbpfLoader::new()
         .default_map_pin_directory(pins)
-        .override_global(aya_log::LEVEL, &level, true)
+        .override_global(maps::LOG_DROPS, &log_drops, true)
         .override_global(maps::IFB_BY_ACTION, &ifb_by_action, true)
         .load(object)
         .context("cannot create the maps")?;

@@ -42,6 +42,8 @@ pub const WINDOWS: &str = "WINDOWS";
 pub const UNSHAPED: &str = "UNSHAPED";
 /// Ring buffer of [`Slot`]s whose ingress needs a queue in the pod.
 pub const WAKEUPS: &str = "WAKEUPS";
+/// Ring buffer of [`Dropped`], while [`LOG_DROPS`] is set. It is not pinned.
+pub const DROPS: &str = "DROPS";
 /// Per-CPU array of one `u32`, in which [`Hook::PodIn`] tells [`Hook::PodQueue`]
 /// that the packet in hand is for [`Attachment::ifb`]: the slot plus one, or else 0.
 pub const FOR_IFB: &str = "FOR_IFB";
@@ -50,6 +52,10 @@ pub const FOR_IFB: &str = "FOR_IFB";
 /// [`Hook::PodQueue`] only says whether a packet is for the ifb, and the filter's
 /// `mirred` action sends it: on 6.1 an ifb drops what BPF redirects to it.
 pub const IFB_BY_ACTION: &str = "IFB_BY_ACTION";
+/// Another such constant. While it is 0, the verifier removes the code that fills [`DROPS`].
+pub const LOG_DROPS: &str = "LOG_DROPS";
+/// The target of those messages in the agent's log.
+pub const LOG_TARGET: &str = "weir_ebpf";
 
 /// An attachment's number in the maps. Ifindexes would repeat across pods.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
@@ -208,6 +214,17 @@ pub enum DropReason {
     Policed = 3,
     Backstop = 4,
     Duplicate = 5,
+}
+
+/// A dropped packet, for the debug log.
+#[derive(Debug, Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Dropped {
+    pub slot: Slot,
+    /// A [`Direction`] and a [`DropReason`], by their numbers.
+    pub direction: u16,
+    pub reason: u16,
+    pub bytes: u32,
 }
 
 /// What has passed in one direction on one CPU. A GSO packet counts as its

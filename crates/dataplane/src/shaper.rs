@@ -36,9 +36,6 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// The longest frame that can be an [`Self::Ack`].
-    pub const MAX_ACK_BYTES: u32 = 128;
-
     #[inline(always)]
     const fn is_steered(self) -> bool {
         matches!(self, Self::Steered | Self::Duplicate)

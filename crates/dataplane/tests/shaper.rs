@@ -229,7 +229,14 @@ fn a_queue_that_stands_past_the_buckets_brings_one_signal_in_each_round_trip() {
 fn behind_htb_a_flow_is_sparse_only_once_its_packets_are_reported_out() {
     let Shaper { config, state, flows, now, .. } = Shaper::new(Direction::Ingress, 100_000_000);
     let offer = |flow_hash, bytes, now| {
-        config.decide(&state, &flows, Packet { bytes, flow_hash, kind: Kind::Plain }, Release::Reported, now, || false)
+        config.decide(
+            &state,
+            &flows,
+            Packet { bytes, flow_hash, kind: Kind::Plain },
+            Release::Reported,
+            now,
+            || false,
+        )
     };
     for _ in 0..3 {
         offer(1, 65_536, now);

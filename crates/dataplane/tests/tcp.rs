@@ -87,7 +87,9 @@ fn fragments_other_protocols_and_cut_headers_are_no_segments() {
     let whole = packet(Network::Ipv4, ([1; 16], 1), ([2; 16], 2), TcpHeader::default(), 10);
     let changed = |at: usize, byte| [&whole[..at], &[byte], &whole[at + 1..]].concat();
     assert!(Segment::parse(Network::Ipv4, &whole[..]).is_some());
-    for bytes in [changed(6, 0x20), changed(7, 1), changed(9, 17), changed(32, 0x40), whole[..35].into()] {
+    for bytes in
+        [changed(6, 0x20), changed(7, 1), changed(9, 17), changed(32, 0x40), whole[..35].into()]
+    {
         assert_eq!(Segment::parse(Network::Ipv4, &bytes[..]), None, "{bytes:?}");
     }
 }

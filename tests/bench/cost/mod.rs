@@ -55,7 +55,7 @@ pub fn run(args: &Args) -> Result<Report> {
         results["add"] = add::measure(&node, count, &mut targets)?;
     }
     if wants(Part::Programs) {
-        results["programs"] = programs::measure(&node)?;
+        results["programs"] = programs::measure(&node, &mut targets)?;
     }
     Ok(Report { name: "cost", results, targets })
 }

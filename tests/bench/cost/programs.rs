@@ -11,13 +11,16 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 use serde_json::{Value, json};
 use weir_dataplane::maps::Hook;
-use weir_tests::{conflist::Conflist, lan::Lan, node::Node, pod::Pod, stats};
+use weir_tests::{conflist::Conflist, harness::is_emulated, lan::Lan, node::Node, pod::Pod, stats};
 
 use self::{
     loaded::Loaded,
     test_run::{Frame, Verdict},
 };
-use crate::table::{Table, figure, spread};
+use crate::{
+    report::{Bound, Target},
+    table::{Table, figure, spread},
+};
 
 /// Above what a program can be fed in a loop.
 const LIMIT: &str = "100G";
@@ -58,15 +61,28 @@ struct Timing {
     nanos: Vec<f64>,
 }
 
-pub fn measure(node: &Node) -> Result<Value> {
+pub fn measure(node: &Node, targets: &mut Vec<Target>) -> Result<Value> {
     // An uplink needs an agent that started with a node config.
     node.stop_agent()?;
     node.write_config("{}")?;
     node.start_agent()?;
     let (lan, limited) = (Lan::new()?, Pod::new("web")?.egress(LIMIT).ingress(LIMIT));
+    let acks = live::acks(node)?;
+    if let Some([plain, steered]) = &acks
+        && !is_emulated()
+    {
+        let added: Vec<_> = steered.nanos.iter().zip(&plain.nanos).map(|(a, b)| a - b).collect();
+        targets.push(Target::median(
+            "ns that steering adds",
+            "an ACK",
+            &added,
+            Bound::AtMost(200.0),
+        ));
+    }
     let timings = [
         shaper(node, NO_LIMIT, Pod::new("free")?)?,
         shaper(node, LIMITED, limited)?,
+        acks.into_iter().flatten().collect(),
         bonds::own_links(node, &lan)?,
         live::tracers(node, &lan)?,
         bonds::uplink(node, &lan)?,

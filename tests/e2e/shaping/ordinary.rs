@@ -82,7 +82,8 @@ fn a_download_keeps_its_rate_beside_a_full_upload() -> Result<()> {
     let peer = node.peer()?;
     let pod = add(&node, Pod::new("web")?.ingress("10M").egress("200k"))?;
     peer.to(&pod).reach()?;
-    let [down, up] = Tcp::lasting(secs(4)).warm_up(secs(1)).flows(2).start_both_ways(peer.to(&pod))?;
+    let [down, up] =
+        Tcp::lasting(secs(4)).warm_up(secs(1)).flows(2).start_both_ways(peer.to(&pod))?;
     let (down, up) = (down.wait()?.steady.goodput() / 10e6, up.stop()?.steady.goodput() / 200e3);
     ensure!(down >= least_load() && up >= 0.3, "down {down:.2}, and up {up:.2} of the limit");
     Ok(())

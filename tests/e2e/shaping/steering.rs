@@ -109,7 +109,9 @@ fn checksums_hold_with_offloads_on_and_off() -> Result<()> {
     // The node fills in what the pod left to its NIC, and the peer checks every sum.
     node.run("ethtool", "-K peer0 tx off")?;
     peer.run("ethtool", "-K eth0 rx off")?;
-    for (offloads, route) in [("on", peer.to(&pod)), ("off", peer.to(&pod)), ("off", peer.to_v6(&pod))] {
+    for (offloads, route) in
+        [("on", peer.to(&pod)), ("off", peer.to(&pod)), ("off", peer.to_v6(&pod))]
+    {
         pod.run("ethtool", &format!("-K eth0 tx {offloads} tso {offloads} gro {offloads}"))?;
         ensure_steered(&node, &pod, tcp(), route).context(offloads)?;
     }

@@ -2,11 +2,7 @@
 
 #![expect(unsafe_code, reason = "no crate in use wraps TCP_MD5SIG")]
 
-use std::{
-    io,
-    net::Ipv4Addr,
-    os::fd::AsRawFd,
-};
+use std::{io, net::Ipv4Addr, os::fd::AsRawFd};
 
 use nix::errno::Errno;
 use socket2::Socket;

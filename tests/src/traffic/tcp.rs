@@ -140,7 +140,15 @@ impl Tcp {
     /// One CUBIC flow, for `length` from its first byte. A broken connection
     /// is an error.
     pub fn lasting(length: Duration) -> Self {
-        Self { length, warm_up: Duration::ZERO, flows: 1, congestion: Congestion::Cubic, dialect: Dialect::Plain, is_fetched: false, service: None }
+        Self {
+            length,
+            warm_up: Duration::ZERO,
+            flows: 1,
+            congestion: Congestion::Cubic,
+            dialect: Dialect::Plain,
+            is_fetched: false,
+            service: None,
+        }
     }
 
     pub fn dialect(self, dialect: Dialect) -> Self {

@@ -114,7 +114,8 @@ proptest! {
 #[test]
 fn a_crowd_that_starts_at_once_loses_nothing() {
     for rate in [10_000_000, 100_000_000] {
-        let steady = Steady::of(Shaper::Weir, rate, &[Sender { scale: 10, ..Sender::default() }; 128]);
+        let steady =
+            Steady::of(Shaper::Weir, rate, &[Sender { scale: 10, ..Sender::default() }; 128]);
         assert!(steady.lost_segments == 0 && steady.goodput() >= 0.93, "at {rate}: {steady:?}");
         assert!(steady.jain() >= 0.9, "at {rate}: {steady:?}");
     }

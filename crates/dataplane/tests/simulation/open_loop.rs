@@ -27,12 +27,13 @@ fn senders() -> impl Strategy<Value = Vec<Sender>> {
         1 => (Just(66), Just(Kind::Ack)),
     ];
     let bursts = prop::collection::vec(prop_oneof![4 => 1u32..25, 1 => 25u32..400], 1..8);
-    let sender = (packets, bursts, 0.01..1.2)
-        .prop_map(|((bytes, kind), bursts, load)| Sender { bytes, kind, bursts, load });
-    prop_oneof![
-        prop::collection::vec(sender.clone(), 1..4),
-        prop::collection::vec(sender, 4..40)
-    ]
+    let sender = (packets, bursts, 0.01..1.2).prop_map(|((bytes, kind), bursts, load)| Sender {
+        bytes,
+        kind,
+        bursts,
+        load,
+    });
+    prop_oneof![prop::collection::vec(sender.clone(), 1..4), prop::collection::vec(sender, 4..40)]
 }
 
 /// Each packet's time and sender, in order.
@@ -98,7 +99,8 @@ proptest! {
 
 #[test]
 fn a_key_frame_of_twice_what_the_bucket_takes_loses_nothing() {
-    let (weir, mut bucket) = (Weir::new(Direction::Ingress, 10_000_000), TokenBucket::new(10_000_000));
+    let (weir, mut bucket) =
+        (Weir::new(Direction::Ingress, 10_000_000), TokenBucket::new(10_000_000));
     let mut lost_in_bucket = 0;
     for frame in 0..300 {
         for _ in 0..if frame % 60 == 0 { 90 } else { 10 } {

@@ -70,10 +70,22 @@ enum Event {
     Open,
     Established,
     /// Offsets in the stream, as are all the numbers below.
-    AtShaper { from: u32, to: u32 },
-    AtPod { to: u32, is_lost: bool },
-    AckTimer { to: u32 },
-    AtSender { acked: u32, edge: u32, is_loss: bool },
+    AtShaper {
+        from: u32,
+        to: u32,
+    },
+    AtPod {
+        to: u32,
+        is_lost: bool,
+    },
+    AckTimer {
+        to: u32,
+    },
+    AtSender {
+        acked: u32,
+        edge: u32,
+        is_loss: bool,
+    },
 }
 
 #[derive(Default)]
@@ -195,7 +207,9 @@ impl Simulation {
         let connection = &mut self.connections[flow];
         match departure {
             None => connection.outcome.lost_segments += segments,
-            Some(departure) if now >= self.warm_up => connection.outcome.waits.push(departure - now),
+            Some(departure) if now >= self.warm_up => {
+                connection.outcome.waits.push(departure - now)
+            }
             Some(_) => {}
         }
         connection.last_at_pod = connection.last_at_pod.max(departure.unwrap_or(now + MILLI));
@@ -223,7 +237,8 @@ impl Simulation {
     fn ack(&mut self, flow: usize) {
         let connection = &mut self.connections[flow];
         connection.pod_acked = connection.received;
-        let (ack, scale) = (segment(flow, Flags::ACK, connection.received, 0), connection.sender.scale);
+        let (ack, scale) =
+            (segment(flow, Flags::ACK, connection.received, 0), connection.sender.scale);
         let window = self.windows.steer(&ack, &self.weir.queue(self.now), || false);
         self.advertise(flow, u32::from(window) << scale);
     }
