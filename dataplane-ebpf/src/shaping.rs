@@ -5,7 +5,7 @@ use aya_ebpf::{Global, macros::classifier, programs::TcContext};
 use weir_dataplane::{
     Direction,
     maps::{Attachment, DropReason, Dropped, Flags, Slot, Subnet, class},
-    shaper::{Kind, Pacer, Packet, Release, ShaperConfig, State, Verdict, tag},
+    shaper::{Pacer, Packet, Release, ShaperConfig, State, Verdict, tag},
     time::{Instant, Ticks},
     wire::{Network, Size},
 };

@@ -114,7 +114,8 @@ impl Round {
 
         let bytes = (ack - self.ack.get()).max(0) as u32;
         let charged = self.charged.get().until(Micros::of(state.charged()));
-        let used = if is_standing { elapsed } else { charged.min(elapsed) };
+        // A round that went by the sparse lane says nothing of the connection's share.
+        let used = if is_standing { elapsed.max(delay) } else { charged.min(elapsed) };
         self.begin(ack, edge, queue);
         let is_full = used >= elapsed - elapsed.shifted_right(5) && delay > Ticks::ZERO;
         Some(Measured { bytes, used: used.max(config.long_cost(bytes)), path, is_full })
