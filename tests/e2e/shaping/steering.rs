@@ -253,7 +253,8 @@ fn a_connection_outlives_whatever_steered_it() -> Result<()> {
     // Without the limit, it must not take the whole machine.
     peer.tc("qdisc add dev eth0 root tbf rate 40mbit burst 40k latency 20ms")?;
     let list = Conflist::chained();
-    let ways: [&dyn Fn(&Pod) -> Result<()>; 4] = [
+    type Way<'a> = &'a dyn Fn(&Pod) -> Result<()>;
+    let ways: [Way<'_>; 4] = [
         &|pod| {
             node.weirctl(&format!("set {} --ingress unlimited", pod.full_name()))?;
             Ok(())

@@ -173,6 +173,13 @@ impl ShaperConfig {
         self.horizon + self.horizon.shifted_right(1)
     }
 
+    /// By how much a flow must have overrun the limit to be a flood. A distant sender's slow
+    /// start gets several horizons ahead before it hears of a loss, and so can two GSO packets.
+    #[inline(always)]
+    fn flood_excess(&self) -> Ticks {
+        self.burst + self.horizon.times(5) + self.cost(128 << 10).min(MAX_QUEUE)
+    }
+
     /// The longest that any packet waits. Only many steered flows make such a queue, since
     /// each keeps a few segments in it.
     #[inline(always)]
@@ -229,7 +236,7 @@ impl ShaperConfig {
         let flow = flows.find(packet.flow_hash, served);
         let queued = flow.drain(served, self.max_lead);
         let usage = flow.use_for(cost.times(FLOW_SHARE), self.sparse_burst.times(2));
-        let is_flood = flow.offer(cost, self.burst + self.horizon.times(3));
+        let is_flood = flow.offer(cost, self.flood_excess());
         let delay = backlog + lag;
 
         if delay > Ticks::ZERO {

@@ -14,6 +14,9 @@ use crate::{
 /// interval. That is as long as a distant sender's round trip.
 const TARGET: Ticks = Ticks::from_millis(5);
 const INTERVAL: Ticks = Ticks::from_millis(100);
+/// A flow's own path is not known. One that got a second signal within its round trip would slow
+/// down twice, so every flow is taken to be this far away.
+const LONG_PATH: Ticks = Ticks::from_millis(200);
 /// A drop leaves a flow enough packets for fast retransmit.
 const MIN_PACKETS_TO_DROP: u32 = 6;
 
@@ -75,7 +78,7 @@ pub(super) fn judge(
     // A flow gets a round trip, which includes the queue, to answer each signal.
     if !is_heavy
         || queued < config.frame_bytes.wrapping_mul(MIN_PACKETS_TO_DROP)
-        || flow.since_signal(now) < INTERVAL + delay
+        || flow.since_signal(now) < LONG_PATH + delay
     {
         return None;
     }

@@ -60,7 +60,8 @@ impl TokenBucket {
     }
 
     pub fn offer(&mut self, bytes: u32, now: Nanos) -> Option<Nanos> {
-        let full_at = self.full_at.max(now) + time_to_send(bytes, self.rate);
+        // Rounded up, or thousands of small packets would pass faster than the rate.
+        let full_at = self.full_at.max(now) + time_to_send(bytes, self.rate) + 1;
         let departure = full_at.saturating_sub(self.burst).max(now);
         if departure - now > 25 * MILLI + self.burst {
             return None;

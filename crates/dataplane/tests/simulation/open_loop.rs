@@ -74,8 +74,7 @@ proptest! {
             let Some(due) = bucket.offer(bytes, now) else { continue };
             let departure = weir.offer(index as u32, bytes, kind, now);
             prop_assert!(departure.is_some(), "a packet of sender {} is lost at {} ns", index, now);
-            // The bucket rounds each packet's time down.
-            prop_assert!(departure <= Some(due + 10_000), "{:?} is after {}", departure, due);
+            prop_assert!(departure <= Some(due + 1), "{:?} is after {}", departure, due);
         }
     }
 
