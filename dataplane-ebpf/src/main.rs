@@ -1,5 +1,10 @@
 //! Weir's kernel programs. Each reads the packet, asks `weir_dataplane` what to
 //! do, does it, and counts.
+//!
+//! The verifier walks an ordinary function again for each path that leads to it, and the shaper
+//! has too many paths for that. So its large steps are `extern "C"` functions with a global name,
+//! each of which is verified once. Those take only numbers, the context and pointers to plain
+//! memory, and return a number.
 
 #![no_std]
 #![no_main]
@@ -7,6 +12,7 @@
 
 mod bond;
 mod maps;
+mod queueing;
 mod shaping;
 mod skb;
 mod steering;

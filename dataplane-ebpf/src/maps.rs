@@ -2,6 +2,7 @@
 //! read them.
 
 use aya_ebpf::{
+    Global,
     bindings::BPF_F_NO_PREALLOC,
     macros::map,
     maps::{
@@ -11,13 +12,17 @@ use aya_ebpf::{
 use weir_dataplane::{
     Direction,
     maps::{
-        Attachment, Counters, Dropped, Hook, MAX_ATTACHMENTS, MAX_SUBNETS, Owner, Slot, Subnet,
-        Volume,
+        Attachment, Counters, DropReason, Dropped, Hook, MAX_ATTACHMENTS, MAX_SUBNETS, Owner, Slot,
+        Subnet, Volume,
     },
     shaper::{Flows, State},
     steering::Windows,
     wire::Size,
 };
+
+/// See `weir_dataplane::maps::LOG_DROPS`.
+#[unsafe(no_mangle)]
+static LOG_DROPS: Global<u32> = Global::new(0);
 
 #[map]
 static LAYOUT: Array<u32> = Array::pinned(1, 0);
@@ -120,8 +125,12 @@ pub fn wake_agent(slot: Slot) {
     let _ = WAKEUPS.output::<Slot>(slot, 0);
 }
 
-/// A full ring loses the message.
 #[inline(always)]
-pub fn log_drop(dropped: Dropped) {
-    let _ = DROPS.output::<Dropped>(dropped, 0);
+pub fn count_drop(slot: Slot, direction: Direction, reason: DropReason, size: Size) {
+    count(slot, direction, |counters| counters.drops[reason as usize] += u64::from(size.segments));
+    if LOG_DROPS.load() != 0 {
+        let (direction, reason) = (direction as u16, reason as u16);
+        // A full ring loses the message.
+        let _ = DROPS.output::<Dropped>(Dropped { slot, direction, reason, bytes: size.bytes }, 0);
+    }
 }

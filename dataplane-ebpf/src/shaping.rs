@@ -4,16 +4,17 @@
 use aya_ebpf::{Global, macros::classifier, programs::TcContext};
 use weir_dataplane::{
     Direction,
-    maps::{Attachment, DropReason, Dropped, Flags, Slot, Subnet, class},
-    shaper::{Pacer, Packet, Release, ShaperConfig, State, Verdict, tag},
-    time::{Instant, Ticks},
+    maps::{Attachment, DropReason, Flags, Slot, Subnet, class},
+    shaper::{Pacer, Release, ShaperConfig, tag},
+    time::Instant,
     wire::{Network, Size},
 };
 
 use crate::{
     maps,
+    queueing::{self, Outcome},
     skb::{self, DROP, NEXT, Skb},
-    steering::{self, Reading},
+    steering,
 };
 
 /// Stands in for the [`tag`] on a frame that is not IP, which loses its departure
@@ -30,9 +31,6 @@ const PAST_FQ_HORIZON_NANOS: u64 = 3_600_000_000_000;
 /// See `weir_dataplane::maps::IFB_BY_ACTION`.
 #[unsafe(no_mangle)]
 static IFB_BY_ACTION: Global<u32> = Global::new(0);
-/// See `weir_dataplane::maps::LOG_DROPS`.
-#[unsafe(no_mangle)]
-static LOG_DROPS: Global<u32> = Global::new(0);
 
 #[classifier]
 pub fn weir_pod_out(ctx: TcContext) -> i32 {
@@ -225,22 +223,7 @@ impl PacketContext {
     #[inline(always)]
     fn steer(&self) {
         let is_limited = self.attachment.shapers[Direction::Ingress as usize].is_limited();
-        steering::steer(self.skb, self.slot, self.attachment, !is_limited || self.is_exempt());
-    }
-
-    /// Reads the headers, if they could matter. Of packets that skip the pacer, only the
-    /// answer to a handshake does.
-    #[inline(always)]
-    fn read(&self, state: &State, skips_pacer: bool, now: Instant) -> Reading {
-        let is_steered = self.direction == Direction::Ingress && self.has(Flags::STEER);
-        if is_steered && (!skips_pacer || state.awaits_handshake(now)) {
-            let queue = weir_dataplane::steering::Queue { config: self.config(), state, now };
-            steering::receive(self.skb, self.slot, &queue)
-        } else if !skips_pacer {
-            steering::read(self.skb)
-        } else {
-            Reading::PLAIN
-        }
+        steering::steer(self.skb, self.slot, !is_limited || self.is_exempt());
     }
 
     #[inline(always)]
@@ -278,9 +261,11 @@ impl PacketContext {
         };
         let nanos = skb::monotonic_nanos();
         let now = Instant::from_nanos(nanos);
-        let skips_pacer = self.config().admit_idle(state, self.size.bytes, release, now);
-        let reading = self.read(state, skips_pacer, now);
-        if skips_pacer {
+        if self.config().admit_idle(state, self.size.bytes, release, now) {
+            // Of packets that skip the pacer, steering must see only the answer to a handshake.
+            if self.direction == Direction::Ingress && state.awaits_handshake(now) {
+                steering::receive(self.skb, self.slot, nanos);
+            }
             // `fq` keeps order only among packets of one hash.
             if release == Release::OnTime {
                 self.skb.flow_hash();
@@ -288,31 +273,12 @@ impl PacketContext {
             self.send_now(class::DIRECT);
             return true;
         }
-        let Some(flows) = maps::flows(self.slot, self.direction) else { return true };
-        let flow_hash = reading.flow_hash(self.skb.flow_hash());
-        let packet = Packet { bytes: self.size.bytes, flow_hash, kind: reading.kind() };
-        let segments = u64::from(self.size.segments);
-        let mark = || {
-            let marked = self.skb.mark_congestion();
-            if marked {
-                maps::count(self.slot, self.direction, |counters| counters.ecn_marked += segments);
-            }
-            marked
-        };
-        match self.config().decide(state, flows, packet, release, now, mark) {
-            Verdict::Sparse => self.send_now(class::SPARSE),
-            Verdict::Bulk(wait) => {
-                self.skb.set_departure(nanos + wait.nanos());
+        match queueing::decide(self.skb, self.slot, self.direction, self.size, release, nanos) {
+            Outcome::DROPPED => return false,
+            Outcome::SPARSE => self.send_now(class::SPARSE),
+            bulk => {
+                self.skb.set_departure(nanos + bulk.wait_nanos());
                 self.set_class(class::BULK);
-                if wait > Ticks::ZERO {
-                    maps::count(self.slot, self.direction, |counters| {
-                        counters.throttled += segments
-                    });
-                }
-            }
-            Verdict::Drop(reason) => {
-                self.count_drop(reason);
-                return false;
             }
         }
         true
@@ -421,7 +387,7 @@ impl PacketContext {
     #[inline(always)]
     fn passes(&self, fits: bool, reason: DropReason) -> bool {
         if !fits {
-            self.count_drop(reason);
+            maps::count_drop(self.slot, self.direction, reason, self.size);
         }
         fits
     }
@@ -459,16 +425,5 @@ impl PacketContext {
     #[inline(always)]
     fn count(&self) {
         maps::add_volume(self.slot, self.direction, self.size);
-    }
-
-    #[inline(always)]
-    fn count_drop(&self, reason: DropReason) {
-        maps::count(self.slot, self.direction, |counters| {
-            counters.drops[reason as usize] += u64::from(self.size.segments);
-        });
-        if LOG_DROPS.load() != 0 {
-            let (direction, reason) = (self.direction as u16, reason as u16);
-            maps::log_drop(Dropped { slot: self.slot, direction, reason, bytes: self.size.bytes });
-        }
     }
 }

@@ -96,6 +96,12 @@ impl Skb {
         Self(ctx.skb.skb)
     }
 
+    /// For a global function, to which the verifier lets only the context be passed as such.
+    #[inline(always)]
+    pub fn from_raw(ctx: *mut __sk_buff) -> Self {
+        Self(ctx)
+    }
+
     #[inline(always)]
     pub fn raw(self) -> *mut __sk_buff {
         self.0
@@ -166,7 +172,8 @@ impl Skb {
 
     #[inline(always)]
     pub fn tcp(self) -> Option<Segment> {
-        Segment::parse(self.network(), &self)
+        let mut segment = Segment::EMPTY;
+        (weir_parse_tcp(self.0, &raw mut segment) != 0).then_some(segment)
     }
 
     /// Rewrites a segment's receive window, and its checksum unless the NIC is left to fill
@@ -324,6 +331,18 @@ impl Skb {
         // SAFETY: the context is valid.
         unsafe { helper::bpf_skb_change_type(self.raw(), PACKET_HOST) };
     }
+}
+
+/// Says whether the packet is TCP, and has filled `out` if so.
+#[inline(never)]
+#[unsafe(no_mangle)]
+extern "C" fn weir_parse_tcp(ctx: *mut __sk_buff, out: *mut Segment) -> u32 {
+    let skb = Skb(ctx);
+    // SAFETY: the verifier lets only null be passed, or memory of the type's size.
+    let Some(out) = (unsafe { out.as_mut() }) else { return 0 };
+    let Some(segment) = Segment::parse(skb.network(), &skb) else { return 0 };
+    *out = segment;
+    1
 }
 
 impl Headers for Skb {

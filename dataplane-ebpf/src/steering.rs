@@ -1,11 +1,11 @@
-//! What the shaping programs do with TCP headers. Each function is out of line, so that its
-//! branches do not multiply the verifier's paths through the caller.
+//! What the shaping programs do with TCP headers.
 
 use core::hint::black_box;
 
+use aya_ebpf::bindings::__sk_buff;
 use weir_dataplane::{
     Direction,
-    maps::{Attachment, Slot},
+    maps::{self as abi, Attachment, Slot},
     shaper::Kind,
     steering::Queue,
     tcp::{Flags, Segment, SynOptions},
@@ -19,13 +19,27 @@ use crate::{
 
 /// Lowers the receive window in what the pod sends. `is_lifted` says that the ingress limit
 /// does not apply to this peer.
+#[inline(always)]
+pub fn steer(skb: Skb, slot: Slot, is_lifted: bool) {
+    weir_steer(skb.raw(), slot.0, is_lifted.into());
+}
+
 #[inline(never)]
-pub fn steer(skb: Skb, slot: Slot, attachment: &Attachment, is_lifted: bool) {
+#[unsafe(no_mangle)]
+extern "C" fn weir_steer(ctx: *mut __sk_buff, slot: u32, is_lifted: u32) -> u32 {
+    lower_window(Skb::from_raw(ctx), Slot(slot), is_lifted != 0);
+    // The verifier wants a result, which the compiler would leave out if it knew it.
+    black_box(0)
+}
+
+#[inline(always)]
+fn lower_window(skb: Skb, slot: Slot, is_lifted: bool) {
     let Some(segment) = skb.tcp() else { return };
     let Some(windows) = maps::windows(slot) else { return };
     if is_lifted {
         return windows.forget(&segment);
     }
+    let Some(attachment) = maps::attachment(slot) else { return };
     let Some(state) = maps::state(slot, Direction::Ingress) else { return };
     let now = Instant::from_nanos(skb::monotonic_nanos());
     let queue = Queue { config: &attachment.shapers[Direction::Ingress as usize], state, now };
@@ -58,7 +72,7 @@ fn is_egress_queued(slot: Slot, attachment: &Attachment, now: Instant) -> bool {
 pub struct Reading(u64);
 
 impl Reading {
-    pub const PLAIN: Self = Self::new(Kind::Plain, 0);
+    const PLAIN: Self = Self::new(Kind::Plain, 0);
 
     #[inline(always)]
     const fn new(kind: Kind, connection: u32) -> Self {
@@ -70,7 +84,7 @@ impl Reading {
         const ACK: u8 = Kind::Ack as u8;
         const STEERED: u8 = Kind::Steered as u8;
         const DUPLICATE: u8 = Kind::Duplicate as u8;
-        match self.0 as u8 {
+        match self.0 as u8 & 3 {
             ACK => Kind::Ack,
             STEERED => Kind::Steered,
             DUPLICATE => Kind::Duplicate,
@@ -89,38 +103,58 @@ impl Reading {
     }
 }
 
-/// Shows steering a packet for the pod.
-#[inline(never)]
-pub fn receive(skb: Skb, slot: Slot, queue: &Queue<'_>) -> Reading {
-    let Some(segment) = skb.tcp() else { return Reading::PLAIN };
-    let Some(windows) = maps::windows(slot) else { return Reading::PLAIN };
-    let kind = windows.receive(&segment, queue, || syn_options(skb, &segment));
-    Reading::new(kind, segment.connection)
+/// Reads a packet for the pod, and shows it to steering if that is on.
+#[inline(always)]
+pub fn receive(skb: Skb, slot: Slot, nanos: u64) -> Reading {
+    Reading(weir_receive(skb.raw(), slot.0, nanos))
 }
 
-/// The same for a packet that steering need not see.
 #[inline(never)]
+#[unsafe(no_mangle)]
+extern "C" fn weir_receive(ctx: *mut __sk_buff, slot: u32, nanos: u64) -> u64 {
+    let skb = Skb::from_raw(ctx);
+    let Some(segment) = skb.tcp() else { return Reading::PLAIN.0 };
+    let kind = follow(skb, &segment, Slot(slot), Instant::from_nanos(nanos));
+    Reading::new(kind.unwrap_or_else(|| unsteered_kind(&segment)), segment.connection).0
+}
+
+#[inline(always)]
+fn follow(skb: Skb, segment: &Segment, slot: Slot, now: Instant) -> Option<Kind> {
+    let attachment = maps::attachment(slot).filter(|it| it.flags.intersects(abi::Flags::STEER))?;
+    let config = &attachment.shapers[Direction::Ingress as usize];
+    let queue = Queue { config, state: maps::state(slot, Direction::Ingress)?, now };
+    Some(maps::windows(slot)?.receive(segment, &queue, || syn_options(skb, segment)))
+}
+
+/// Reads a packet that the pod sends.
+#[inline(always)]
 pub fn read(skb: Skb) -> Reading {
-    let Some(segment) = skb.tcp() else { return Reading::PLAIN };
-    Reading::new(if segment.is_pure_ack() { Kind::Ack } else { Kind::Plain }, segment.connection)
+    Reading(weir_read(skb.raw()))
+}
+
+#[inline(never)]
+#[unsafe(no_mangle)]
+extern "C" fn weir_read(ctx: *mut __sk_buff) -> u64 {
+    let Some(segment) = Skb::from_raw(ctx).tcp() else { return Reading::PLAIN.0 };
+    Reading::new(unsteered_kind(&segment), segment.connection).0
+}
+
+#[inline(always)]
+fn unsteered_kind(segment: &Segment) -> Kind {
+    if segment.is_pure_ack() { Kind::Ack } else { Kind::Plain }
 }
 
 #[inline(always)]
 fn syn_options(skb: Skb, segment: &Segment) -> Option<SynOptions> {
-    let packed = packed_syn_options(skb, segment);
-    let options = SynOptions {
-        mss: packed as u16,
-        scale: (packed >> 16) as u8,
-        has_scale: packed >> 24 != 0,
-    };
-    (packed != 0).then_some(options)
+    let packed = weir_syn_options(skb.raw(), segment.offset, segment.header_len);
+    let (mss, scale, has_scale) = (packed as u16, (packed >> 16) as u8, packed >> 24 != 0);
+    (packed != 0).then_some(SynOptions { mss, scale, has_scale })
 }
 
-/// BPF functions return one register.
 #[inline(never)]
-fn packed_syn_options(skb: Skb, segment: &Segment) -> u32 {
-    let Some(SynOptions { mss, scale, has_scale }) = SynOptions::parse(segment, &skb) else {
-        return 0;
-    };
-    black_box(u32::from(mss) | u32::from(scale) << 16 | u32::from(has_scale) << 24)
+#[unsafe(no_mangle)]
+extern "C" fn weir_syn_options(ctx: *mut __sk_buff, offset: u32, header_len: u32) -> u32 {
+    let options = SynOptions::parse_at(offset, header_len, &Skb::from_raw(ctx));
+    let Some(SynOptions { mss, scale, has_scale }) = options else { return 0 };
+    u32::from(mss) | u32::from(scale) << 16 | u32::from(has_scale) << 24
 }

@@ -4,11 +4,11 @@
 
 pub use imp::{AtomicWord, Racy};
 
-/// Keeps a bounds check that the compiler could prove needless, since the
-/// verifier cannot.
+/// Returns `value`, but hides it from the verifier, which would walk all that follows once for
+/// each constant that it can be. `unknown` is any number that the verifier does not know.
 #[inline(always)]
-pub(crate) fn bounded(index: u64, len: usize) -> usize {
-    (core::hint::black_box(index) as usize).min(len - 1)
+pub(crate) fn opaque(value: u64, unknown: u32) -> u64 {
+    value + u64::from(core::hint::black_box(unknown).wrapping_sub(unknown))
 }
 
 #[cfg(target_arch = "bpf")]

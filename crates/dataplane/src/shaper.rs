@@ -44,6 +44,7 @@ impl Kind {
 
 /// How the shaper learns that a packet has left the queue.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[repr(u32)]
 pub enum Release {
     /// The pacer keeps to departure times.
     OnTime,

@@ -64,6 +64,7 @@ bitflags::bitflags! {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[repr(C)]
 pub struct Segment {
     /// A hash of the addresses and ports that is the same in both directions.
     pub connection: u32,
@@ -80,6 +81,17 @@ pub struct Segment {
 }
 
 impl Segment {
+    pub const EMPTY: Self = Self {
+        connection: 0,
+        seq: Seq(0),
+        ack: Seq(0),
+        payload: 0,
+        offset: 0,
+        header_len: 0,
+        window: 0,
+        flags: Flags::empty(),
+    };
+
     /// Where these fields are in the header.
     pub const SEQ: u32 = 4;
     pub const WINDOW: u32 = 14;
@@ -162,6 +174,12 @@ impl SynOptions {
     /// and MPTCP shares it among subflows. The same goes for options that make no sense.
     #[inline(always)]
     pub fn parse(segment: &Segment, packet: &(impl Headers + ?Sized)) -> Option<Self> {
+        Self::parse_at(segment.offset, segment.header_len, packet)
+    }
+
+    /// The same for the header at `offset`.
+    #[inline(always)]
+    pub fn parse_at(offset: u32, len: u32, packet: &(impl Headers + ?Sized)) -> Option<Self> {
         const END: u8 = 0;
         const PADDING: u8 = 1;
         const MSS: u8 = 2;
@@ -174,7 +192,7 @@ impl SynOptions {
         // The offsets of the options that matter, or 0. They are read after the loop, since
         // each branch in it multiplies the verifier's paths.
         let (mut mss, mut scale, mut timestamps) = (0, 0, 0);
-        let (mut at, end) = (segment.offset + FIXED_LEN, segment.offset + segment.header_len);
+        let (mut at, end) = (offset + FIXED_LEN, offset + len);
         for _ in 0..MAX_OPTIONS {
             if at >= end {
                 break;

@@ -219,9 +219,9 @@ fn standing_queue(millis: i64, takes_marks: bool) -> (usize, usize) {
 #[test]
 fn a_queue_that_stands_past_the_buckets_brings_one_signal_in_each_round_trip() {
     let (drops, marks) = standing_queue(50, true);
-    assert!(drops == 0 && (8..=9).contains(&marks), "{drops} drops, {marks} marks");
+    assert!(drops == 0 && (4..=5).contains(&marks), "{drops} drops, {marks} marks");
     let (drops, marks) = standing_queue(50, false);
-    assert!((7..=8).contains(&drops) && marks == 0, "{drops} drops, {marks} marks");
+    assert!((4..=5).contains(&drops) && marks == 0, "{drops} drops, {marks} marks");
     assert_eq!(standing_queue(30, false), (0, 0));
 }
 

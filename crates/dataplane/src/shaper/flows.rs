@@ -1,7 +1,9 @@
 //! Estimates of what each flow has queued and has used lately.
 
+use core::hint::black_box;
+
 use crate::{
-    cell::{Racy, bounded},
+    cell::{Racy, opaque},
     time::{Instant, Ticks},
 };
 
@@ -65,9 +67,9 @@ impl Flows {
     #[inline(always)]
     pub(super) fn find(&self, hash: u32, served: Instant) -> &Flow {
         // A NIC's hash may have picked the queue by its low bits.
-        let mixed = u64::from(hash.wrapping_mul(0x9e37_79b1));
-        let set = &self.0[bounded((mixed * SETS as u64) >> 32, SETS)];
-        &set.flows[bounded(set.way(hash, served), WAYS)]
+        let mixed = black_box(u64::from(hash.wrapping_mul(0x9e37_79b1)) >> 16) & 0xffff;
+        let set = &self.0[((mixed * SETS as u64) >> 16) as usize];
+        &set.flows[opaque(set.way(hash, served), hash) as usize % WAYS]
     }
 }
 
@@ -91,7 +93,7 @@ impl Set {
         if idlest < WAYS as i64 {
             return u64::from(hash) % WAYS as u64;
         }
-        let way = bounded(idlest as u64 % WAYS as u64, WAYS);
+        let way = black_box(idlest) as usize % WAYS;
         self.hashes[way].set(hash);
         self.flows[way].usage.set(0);
         self.flows[way].excess.set(0);

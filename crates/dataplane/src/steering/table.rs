@@ -1,9 +1,11 @@
 //! Where an attachment keeps its connections. The table has a fixed size and is the
 //! attachment's own, so no pod can push out another's connections.
 
+use core::hint::black_box;
+
 use super::connection::Connection;
 use crate::{
-    cell::{Racy, bounded},
+    cell::{Racy, opaque},
     time::Instant,
 };
 
@@ -47,12 +49,12 @@ impl Table {
         if way >= WAYS as u64 {
             way = set.replace_idlest(hash, now);
         }
-        set.connection(way)
+        set.connection(opaque(way, hash))
     }
 
     #[inline(always)]
     fn set(&self, hash: u32) -> &Set {
-        &self.0[bounded((u64::from(hash) * SETS as u64) >> 32, SETS)]
+        &self.0[((u64::from(hash) * SETS as u64) >> 32) as usize]
     }
 }
 
@@ -61,7 +63,7 @@ impl Table {
 impl Set {
     #[inline(always)]
     fn connection(&self, way: u64) -> Option<&Connection> {
-        (way < WAYS as u64).then(|| &self.connections[bounded(way, WAYS)])
+        (way < WAYS as u64).then(|| &self.connections[black_box(way) as usize % WAYS])
     }
 
     #[inline(never)]
@@ -69,7 +71,7 @@ impl Set {
         // Arithmetic in place of branches, which leaves the verifier one path.
         let mut found = 0;
         for (way, known) in self.hashes.iter().enumerate() {
-            let difference = core::hint::black_box(u64::from(known.get() ^ hash).wrapping_sub(1));
+            let difference = black_box(u64::from(known.get() ^ hash).wrapping_sub(1));
             found += (difference >> 63) * (WAYS - way) as u64;
         }
         (WAYS as u64).wrapping_sub(found)
@@ -86,7 +88,7 @@ impl Set {
         if idlest < WAYS as u64 {
             return WAYS as u64;
         }
-        let way = bounded(idlest % WAYS as u64, WAYS);
+        let way = black_box(idlest) as usize % WAYS;
         self.connections[way].forget();
         self.hashes[way].set(hash);
         way as u64
