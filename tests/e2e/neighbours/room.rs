@@ -34,7 +34,9 @@ fn the_same_without_tcx() -> Result<()> {
 fn bare_and_counted(agent: fn() -> Agent) -> Result<()> {
     let node = Node::new()?;
     node.start_agent_with(agent())?;
-    let Wired { pod, far, outer, .. } = Wired::new(&node, Pod::new("web")?, Kind::Veth, 1)?;
+    // Without tcx, steering would keep its hook on the host end for as long as the ingress limit.
+    let pod = Pod::new("web")?.annotation("weir/steer-windows", "false");
+    let Wired { pod, far, outer, .. } = Wired::new(&node, pod, Kind::Veth, 1)?;
     far.sysctl(&format!("ipv6/conf/{outer}/disable_ipv6"), "1")?;
     // As `ptp` leaves them.
     node.ip(&format!("link set {outer} txqueuelen 0"))?;

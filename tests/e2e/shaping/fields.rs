@@ -69,7 +69,9 @@ fn a_limited_veth_leaves_them_alone() -> Result<()> {
     })?;
     flood(peer.to(&pod))?;
     flood(pod.to(&peer))?;
-    for (place, observer) in &observers {
+    // Without tcx the first two run ahead of the pacer's filter, where nothing has a hash yet.
+    let has_tcx = Need::Tcx.probe().is_ok();
+    for (place, observer) in &observers[if has_tcx { 0 } else { 2 }..] {
         ensure_untouched(place, observer)?;
     }
     // Any qdisc uses `cb` for itself, so only the hooks ahead of one can tell.

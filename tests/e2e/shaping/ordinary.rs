@@ -2,6 +2,7 @@
 
 use weir_api::rate::Direction;
 use weir_tests::{
+    harness::is_emulated,
     prelude::*,
     traffic::{Frames, Unconnected},
 };
@@ -80,11 +81,13 @@ fn fifty_senders_that_answer_at_once_lose_nothing() -> Result<()> {
 fn a_download_keeps_its_rate_beside_a_full_upload() -> Result<()> {
     let node = Node::start()?;
     let peer = node.peer()?;
-    let pod = add(&node, Pod::new("web")?.ingress("10M").egress("200k"))?;
+    // An emulated sender makes smaller GSO packets, whose ACKs alone would fill 200k.
+    let up_limit = if is_emulated() { 1e6 } else { 200e3 };
+    let pod = add(&node, Pod::new("web")?.ingress("10M").egress(&up_limit.to_string()))?;
     peer.to(&pod).reach()?;
     let [down, up] =
         Tcp::lasting(secs(4)).warm_up(secs(1)).flows(2).start_both_ways(peer.to(&pod))?;
-    let (down, up) = (down.wait()?.steady.goodput() / 10e6, up.stop()?.steady.goodput() / 200e3);
+    let (down, up) = (down.wait()?.steady.goodput() / 10e6, up.stop()?.steady.goodput() / up_limit);
     ensure!(down >= least_load() && up >= 0.3, "down {down:.2}, and up {up:.2} of the limit");
     Ok(())
 }

@@ -146,18 +146,19 @@ fn every_kind_of_frame_pays_its_wire_length() -> Result<()> {
 
         // Between two bulk packets, it must delay the second by exactly its cost.
         let filler_cost = filler.len() as u64 * NANOS_PER_BYTE;
-        let gap = first_conclusive("the machine runs four packets without a stall", || {
-            // With the queue empty again, none of the four is to be dropped.
-            std::thread::sleep(Duration::from_nanos(5 * filler_cost));
+        let gap = first_conclusive("the machine runs five packets without a stall", || {
+            // With the queue empty again, none of the five is to be dropped.
+            std::thread::sleep(Duration::from_nanos(8 * filler_cost));
             let bulk = || Skb::default().run_on(&shaper, &filler);
             let started = monotonic_nanos()?;
-            let runs = [bulk()?, bulk()?, context.run_on(&shaper, &frame)?, bulk()?];
+            // The first two use up the burst.
+            let runs = [bulk()?, bulk()?, bulk()?, context.run_on(&shaper, &frame)?, bulk()?];
             // Any longer, and the clock may have run out between two of them.
             if monotonic_nanos()? - started > filler_cost / 2 {
                 return Ok(None);
             }
             ensure!(runs.iter().all(|(verdict, _)| *verdict == NEXT), "{name}: {runs:?}");
-            Ok(Some(runs[3].1.tstamp.wrapping_sub(runs[1].1.tstamp)))
+            Ok(Some(runs[4].1.tstamp.wrapping_sub(runs[2].1.tstamp)))
         })?;
         ensure!(gap == filler_cost + bytes * NANOS_PER_BYTE, "{name}: the gap is {gap} ns");
     }

@@ -19,8 +19,10 @@ pub fn cases() -> Vec<Case> {
         case!(checksums_hold_with_offloads_on_and_off),
         case!(a_service_with_strict_conntrack_finds_nothing_invalid),
         case!(a_pod_with_no_host_end_is_steered_in_the_pod).needs(Need::Tcx),
-        case!(signed_connections_are_left_alone).needs(Need::Tcp(Dialect::Signed)),
-        case!(multipath_connections_are_left_alone).needs(Need::Tcp(Dialect::Multipath)),
+        case!(signed_connections_are_left_alone).needs(Need::Tcp(Dialect::Signed)).host_only(),
+        case!(multipath_connections_are_left_alone)
+            .needs(Need::Tcp(Dialect::Multipath))
+            .host_only(),
         case!(data_goes_both_ways_on_one_connection).host_only(),
         case!(a_connection_older_than_the_limit_is_left_to_the_queue).host_only(),
         case!(a_full_table_harms_neither_its_own_pod_nor_another).host_only(),

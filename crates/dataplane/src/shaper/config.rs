@@ -174,10 +174,10 @@ impl ShaperConfig {
     }
 
     /// By how much a flow must have overrun the limit to be a flood. A distant sender's slow
-    /// start gets several horizons ahead before it hears of a loss, and so can two GSO packets.
+    /// start gets several queues ahead before it hears of a loss, and so can two large packets.
     #[inline(always)]
-    fn flood_excess(&self) -> Ticks {
-        self.burst + self.horizon.times(5) + self.cost(128 << 10).min(MAX_QUEUE)
+    fn flood_excess(&self, cost: Ticks) -> Ticks {
+        self.burst + (self.lossless_delay() + BURST_QUEUE).times(5) + cost.min(MAX_QUEUE).times(2)
     }
 
     /// The longest that any packet waits. Only many steered flows make such a queue, since
@@ -236,7 +236,7 @@ impl ShaperConfig {
         let flow = flows.find(packet.flow_hash, served);
         let queued = flow.drain(served, self.max_lead);
         let usage = flow.use_for(cost.times(FLOW_SHARE), self.sparse_burst.times(2));
-        let is_flood = flow.offer(cost, self.flood_excess());
+        let is_flood = flow.offer(cost, self.flood_excess(cost));
         let delay = backlog + lag;
 
         if delay > Ticks::ZERO {

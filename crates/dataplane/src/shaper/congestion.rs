@@ -10,12 +10,8 @@ use crate::{
     time::{Instant, Ticks},
 };
 
-/// As in CoDel, a queue stands once its least delay has been over the target for an
-/// interval. That is as long as a distant sender's round trip.
-const TARGET: Ticks = Ticks::from_millis(5);
-const INTERVAL: Ticks = Ticks::from_millis(100);
-/// A flow's own path is not known. One that got a second signal within its round trip would slow
-/// down twice, so every flow is taken to be this far away.
+/// The round trip of a distant sender. A flow's own is not known, and one that got a second signal
+/// within it would slow down twice.
 const LONG_PATH: Ticks = Ticks::from_millis(200);
 /// A drop leaves a flow enough packets for fast retransmit.
 const MIN_PACKETS_TO_DROP: u32 = 6;
@@ -46,7 +42,8 @@ pub(super) fn judge(
     mark: impl FnOnce() -> bool,
 ) -> Option<DropReason> {
     let Arrival { kind, queued, is_flood, backlog, delay, now } = arrival;
-    if delay <= TARGET {
+    let is_lossless = delay <= config.lossless_delay();
+    if is_lossless {
         state.above_since.set(Instant::NEVER);
     } else if state.above_since.get() == Instant::NEVER {
         state.above_since.set(now);
@@ -55,7 +52,7 @@ pub(super) fn judge(
     if is_flood && !kind.is_steered() && queued > config.flood_bytes {
         return Some(DropReason::FlowLimit);
     }
-    if delay <= config.lossless_delay() {
+    if is_lossless {
         return None;
     }
     if backlog > config.longest_delay() {
@@ -86,8 +83,8 @@ pub(super) fn judge(
         flow.signal(now);
         return None;
     }
-    // A queue that empties by itself is no reason to drop.
-    if (now - state.above_since.get()).is_within(INTERVAL) {
+    // As in CoDel, a queue stands only if its least delay has been too long for a round trip.
+    if (now - state.above_since.get()).is_within(LONG_PATH) {
         return None;
     }
     flow.signal(now);

@@ -22,7 +22,7 @@ const HANDSHAKE: Ticks = Ticks::from_millis(1000);
 pub struct State {
     pub(super) clock: Clock,
     pub(super) lane: Clock,
-    /// When the delay last rose above the target, or never if it is below.
+    /// When the delay last rose above the lossless one, or never if it is below.
     pub(super) above_since: Racy<Instant>,
     /// Only release 0.1.0 uses this.
     last_signal: Racy<Instant>,
