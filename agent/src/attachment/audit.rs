@@ -27,7 +27,8 @@ pub struct Sample {
 pub struct Audit {
     start: Option<Sample>,
     pub has_unseen_traffic: bool,
-    /// Whether the links themselves carried clearly more than the limit.
+    /// Whether the links themselves have carried clearly more than the limit in any window. A
+    /// quieter one shows nothing, so only the caller clears this.
     pub is_link_over_limit: bool,
 }
 
@@ -55,9 +56,9 @@ impl Audit {
         let is_over = |link: u64, seen: u64| link > seen + seen / 8;
         self.has_unseen_traffic = is_over(link.packets, seen.packets)
             && is_over(link.bytes, seen.bytes + queued.min(start.seen.bytes) + background);
-        let burst = u64::from(limit.burst.bytes_at(limit.bits_per_second));
-        self.is_link_over_limit =
-            link.bytes > bytes_at(limit.bits_per_second) * 5 / 4 + burst + queued;
+        let grace = (limit.burst + limit.horizon.times(2)).bytes_at(limit.bits_per_second);
+        self.is_link_over_limit |=
+            link.bytes > bytes_at(limit.bits_per_second) * 5 / 4 + u64::from(grace);
         self.start = Some(sample);
     }
 }

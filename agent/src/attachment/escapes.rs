@@ -79,6 +79,11 @@ impl Escapes {
                 self.audits[direction].add(sample, limit);
             }
         }
+        // What came while no packet socket was open says nothing of a later one.
+        let ingress = &mut self.audits.ingress;
+        if ingress.is_link_over_limit {
+            ingress.is_link_over_limit = taps::exist(&endpoint.netns, endpoint.link.index)?;
+        }
         Ok(())
     }
 
