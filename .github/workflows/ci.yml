@@ -3,6 +3,8 @@ name: ci
 
 on:
   pull_request:
+  # The release workflow runs it first.
+  workflow_call:
 
 permissions:
   contents: read

@@ -11,7 +11,13 @@ permissions:
   packages: write
 
 jobs:
+  test:
+    uses: ./.github/workflows/ci.yml
+    permissions:
+      contents: read
+
   release:
+    needs: test
     runs-on: ubuntu-24.04
     env:
       GH_TOKEN: ${{ github.token }}
