@@ -279,7 +279,7 @@ impl Simulation {
             if to <= from || (to - from < MSS && to != bytes && from != acked) {
                 return;
             }
-            let extra = u64::from(hash(hash(from) ^ flow as u32)) * jitter >> 32;
+            let extra = (u64::from(hash(hash(from) ^ flow as u32)) * jitter) >> 32;
             it.sent = to;
             it.last_at_shaper = it.last_at_shaper.max(self.now + trip + extra);
             let time = it.last_at_shaper.max(it.sender.start + round_trip);
