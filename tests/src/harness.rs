@@ -16,7 +16,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail};
 use libtest_mimic::{Arguments, Completion, Trial};
 
-use crate::{needs::Need, sandbox, wait::secs};
+use crate::{needs::Need, sandbox, steal, wait::secs};
 
 /// The case that a sandboxed copy of this program is to run.
 const CASE: &str = "WEIR_TEST_CASE";
@@ -91,6 +91,7 @@ impl Case {
             print!("{missing}");
             return Ok(SKIPPED);
         }
+        steal::start_counting();
         let (done, outcome) = mpsc::channel();
         thread::Builder::new()
             .name(self.name.to_owned())

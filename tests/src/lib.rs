@@ -44,6 +44,7 @@ pub mod sandbox;
 pub mod seccomp;
 pub mod shaper;
 pub mod stats;
+mod steal;
 pub mod systemd;
 pub mod traffic;
 pub mod unpacked;

@@ -63,7 +63,7 @@ fn limits_are_set_and_shown_beside_live_rates() -> Result<()> {
     let egress = &node.weirctl_json("list -n default")?["attachments"][0]["egress"];
     let rate = egress["rateBitsPerSecond"].as_f64().context("no rate")?;
     ensure!(
-        (3.5e6..5.5e6).contains(&rate) && egress["limitBitsPerSecond"] == 5_000_000,
+        (least_load() * 5e6..5.5e6).contains(&rate) && egress["limitBitsPerSecond"] == 5_000_000,
         "{egress}"
     );
     // The busy pod comes last in `list`, and first in `top`, whose heading has a line more.
@@ -73,7 +73,7 @@ fn limits_are_set_and_shown_beside_live_rates() -> Result<()> {
         ensure!(cells.first() == Some(&"default/web"), "{text}");
         let (rate, limit) = (cells[5], cells[6]);
         let megabits: f64 = rate.trim_end_matches('M').parse()?;
-        ensure!((3.5..5.5).contains(&megabits) && limit == "5M", "{text}");
+        ensure!((least_load() * 5.0..5.5).contains(&megabits) && limit == "5M", "{text}");
     }
     let frames = node.weirctl("top --count 2 --interval 0.1 --sort-by delay -o json")?;
     let frames = frames.lines().map(serde_json::from_str).collect::<Result<Vec<Value>, _>>()?;

@@ -40,6 +40,7 @@ pub use windows::Windows;
 use crate::{
     harness::is_emulated,
     ns::Ns,
+    steal,
     wait::{eventually, millis},
 };
 
@@ -48,8 +49,12 @@ const TICK: Duration = millis(20);
 
 /// The least share of its limit that a sender who wants more must get, as payload. A busy
 /// machine reaches it, and a shaper that charged each packet twice would not.
+///
+/// Nothing is sent while a hypervisor holds a CPU back. All the time that it has taken during
+/// the case may have fallen into one run, and the shortest runs last a second.
 pub fn least_load() -> f64 {
-    if is_emulated() { 0.6 } else { 0.8 }
+    let usual = if is_emulated() { 0.6 } else { 0.8 };
+    (usual - steal::so_far().as_secs_f64()).max(0.5)
 }
 
 /// From one namespace to an address in another; see [`Ns::to`].
