@@ -300,6 +300,13 @@ impl Node {
         Ok(result)
     }
 
+    /// Returns once the hooks that may follow an ADD are there too. A container takes longer
+    /// than that to start, but a test could open a connection that steering misses.
+    pub fn add_and_check(&self, list: &Conflist, pod: &mut Pod) -> Result<(), CniError> {
+        self.add(list, pod)?;
+        self.check(list, pod)
+    }
+
     pub fn check(&self, list: &Conflist, pod: &Pod) -> Result<(), CniError> {
         list.plugins.iter().try_for_each(|plugin| {
             let config = plugin_config(list, plugin, pod, pod.result.as_ref());

@@ -101,6 +101,10 @@ impl Shaper {
             Self::Cake | Self::Edt => None,
         };
         let limited = LimitedPod::add(node, pod, plugin, limits.direction)?;
+        if self == Self::Weir {
+            // It returns once the hooks that may follow an ADD are there too.
+            node.check(&limited.list, &limited.pod)?;
+        }
         for (direction, rate) in limits.each() {
             self.enforce(node, &limited.pod, direction, rate)?;
         }

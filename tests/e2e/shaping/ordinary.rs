@@ -21,7 +21,7 @@ pub fn cases() -> Vec<Case> {
 }
 
 fn add(node: &Node, mut pod: Pod) -> Result<Pod> {
-    node.add(&Conflist::chained(), &mut pod)?;
+    node.add_and_check(&Conflist::chained(), &mut pod)?;
     Ok(pod)
 }
 

@@ -33,7 +33,7 @@ pub fn cases() -> Vec<Case> {
 
 fn limited(node: &Node, pod: Pod) -> Result<Pod> {
     let mut pod = pod.ingress(LIMIT);
-    node.add(&Conflist::chained().dual_stack(), &mut pod)?;
+    node.add_and_check(&Conflist::chained().dual_stack(), &mut pod)?;
     Ok(pod)
 }
 
