@@ -15,7 +15,8 @@ use crate::{
 pub const STAGE: &str = "WEIR_TEST_STAGE";
 
 pub const PROGRAMS: [&str; 3] = ["weir", "weir-agent", "weirctl"];
-const RIG_PROGRAMS: [&str; 3] = ["weir-e2e", "weir-bench", "weir-demo"];
+/// An end-to-end test runs it.
+const DEMO: &str = "weir-demo";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Profile {
@@ -24,7 +25,7 @@ pub enum Profile {
 }
 
 impl Profile {
-    /// Builds Weir and the rig, and returns the path of the program `name`.
+    /// Builds Weir and the rig's program `name`, and returns that program's path.
     pub fn build(self, name: &str) -> Result<String> {
         setup::rig()?;
         step(format_args!("Building Weir ({})", self.dir()));
@@ -33,7 +34,7 @@ impl Profile {
             // As it is shipped, so that one build serves the tests and the packages.
             package::link_statically(&mut build);
         }
-        build.args(RIG_PROGRAMS.map(|name| format!("--bin={name}"))).run()?;
+        build.args(["--bin", name, "--bin", DEMO]).run()?;
         Ok(target_dir().join(self.dir()).join(name).to_string_lossy().into_owned())
     }
 
