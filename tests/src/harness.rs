@@ -21,6 +21,7 @@ use crate::{needs::Need, sandbox, steal, wait::secs};
 /// The case that a sandboxed copy of this program is to run.
 const CASE: &str = "WEIR_TEST_CASE";
 const STAGE: &str = "WEIR_TEST_STAGE";
+const OLDEST_KERNEL: &str = "6.1";
 /// A file that gets the line `OUTCOME SECONDS NAME` for each case.
 const REPORT: &str = "WEIR_TEST_REPORT";
 /// The exit status of a case that cannot run, as in Automake.
@@ -37,8 +38,22 @@ macro_rules! case {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Place {
     EveryKernel,
+    HostAndOldest,
     Host,
     Cluster,
+}
+
+impl Place {
+    /// Why a case of this place is left out of the current stage, if it is.
+    fn left_out(self) -> Option<&'static str> {
+        match self {
+            Self::Host if is_emulated() => Some("runs on the host only"),
+            Self::HostAndOldest if is_emulated() && stage() != OLDEST_KERNEL => {
+                Some("runs on the host and the oldest kernel only")
+            }
+            _ => None,
+        }
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -68,6 +83,11 @@ impl Case {
     /// For cases that do not depend on the kernel: emulation is slow.
     pub fn host_only(self) -> Self {
         Self { place: Place::Host, ..self }
+    }
+
+    /// For slow cases that the host covers with tcx, and the oldest kernel with clsact and `fq`.
+    pub fn host_and_oldest(self) -> Self {
+        Self { place: Place::HostAndOldest, ..self }
     }
 
     /// Moves the case to the stage that has Kubernetes' programs.
@@ -104,8 +124,8 @@ impl Case {
     }
 
     fn run_in_sandbox(&self, show_output: bool) -> Result<Completion> {
-        if self.place == Place::Host && is_emulated() {
-            return Ok(Completion::ignored_with("runs on the host only"));
+        if let Some(reason) = self.place.left_out() {
+            return Ok(Completion::ignored_with(reason));
         }
         let output = sandbox::command()?.env(CASE, self.name).stdin(Stdio::null()).output()?;
         let printed =
@@ -167,7 +187,7 @@ pub fn main(mut cases: Vec<Case>) -> ! {
         args.test_threads.get_or_insert(thread::available_parallelism().map_or(1, usize::from) + 1);
     }
     // The list tells `cargo xtask test` whether a machine is worth booting.
-    cases.retain(|case| !(args.list && case.place == Place::Host && is_emulated()));
+    cases.retain(|case| !(args.list && case.place.left_out().is_some()));
     let trials = cases.into_iter().map(|case| case.into_trial(args.nocapture)).collect();
     libtest_mimic::run(&args, trials).exit()
 }

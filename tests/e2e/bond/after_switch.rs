@@ -13,12 +13,13 @@ use weir_tests::{
 use super::tools::{BROADCAST, Bonded, OneWay, Tally, link, mac};
 
 pub fn cases() -> Vec<Case> {
-    vec![
+    let cases = [
         case!(no_frame_reaches_the_pod_twice),
         case!(a_planned_switch_loses_nothing_under_any_mac_policy).needs(Need::Tool("nft")),
         case!(a_silent_pod_keeps_its_neighbours_and_groups).needs(Need::Tool("nft")),
         case!(vlans_on_a_bond_are_announced_with_their_tag).needs(Need::Vlan),
-    ]
+    ];
+    cases.map(Case::host_and_oldest).into()
 }
 
 fn no_frame_reaches_the_pod_twice() -> Result<()> {

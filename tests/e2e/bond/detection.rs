@@ -12,8 +12,10 @@ pub fn cases() -> Vec<Case> {
     vec![
         case!(a_connection_outlives_every_link),
         case!(a_cut_costs_few_requests),
-        case!(delays_keep_a_flapping_tap_from_flapping_the_pod),
-        case!(probes_find_a_dead_path_and_ignore_a_dead_target).needs(Need::Tool("nft")),
+        case!(delays_keep_a_flapping_tap_from_flapping_the_pod).host_and_oldest(),
+        case!(probes_find_a_dead_path_and_ignore_a_dead_target)
+            .needs(Need::Tool("nft"))
+            .host_and_oldest(),
         case!(the_kernel_fails_over_without_an_agent).needs(Need::Fentry),
         case!(the_drivers_bonds_are_shown_and_switched).needs(Need::Bonding),
     ]

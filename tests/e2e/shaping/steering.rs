@@ -164,7 +164,10 @@ fn a_pod_with_no_host_end_is_steered_in_the_pod() -> Result<()> {
     let range = json!({"subnet": "198.19.0.0/24", "rangeStart": "198.19.0.9"});
     let ipam = json!({"type": "host-local", "ranges": [[range]]});
     let mut pod = Pod::new("web")?.ingress(LIMIT);
-    node.add(&Conflist::new([conflist::macvlan("peer0", ipam), conflist::weir()]), &mut pod)?;
+    node.add_and_check(
+        &Conflist::new([conflist::macvlan("peer0", ipam), conflist::weir()]),
+        &mut pod,
+    )?;
     ensure_steered(&node, &pod, tcp().flows(2), peer.to(&pod))
 }
 
