@@ -1,10 +1,13 @@
 //! Other machines, routed through the node, near or far.
 
-use std::{ops::Deref, sync::OnceLock, time::Duration};
+use std::{ops::Deref, process::Command, sync::OnceLock, thread, time::Duration};
 
 use anyhow::{Result, ensure};
 
-use crate::{delay_line::DelayLine, needs::Need, node::skip_duplicate_address_detection, ns::Ns};
+use crate::{
+    delay_line::DelayLine, needs::Need, node::skip_duplicate_address_detection, ns::Ns,
+    process::CommandExt,
+};
 
 /// The way to a peer and back. It neither loses nor reorders packets.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -71,7 +74,12 @@ impl Peer {
 fn add_netem(ns: &Ns, link: &str, path: Path) -> Result<()> {
     let [delay, jitter] = [path.round_trip, path.jitter].map(|time| time.as_micros() / 2);
     let netem = format!("netem delay {delay}us {jitter}us rate 100gbit limit 100000");
-    ns.tc(&format!("qdisc add dev {link} root {netem}")).map(drop)
+    ns.tc(&format!("qdisc add dev {link} root {netem}"))?;
+    // netem sends from any CPU, and a veth queues for the CPU that sent. RPS gives
+    // each flow one queue, so that it stays in order.
+    let cpus = if thread::available_parallelism()?.get() > 1 { 0b11 } else { 0b1 };
+    let steer = format!("echo {cpus:x} > /sys/class/net/{link}/queues/rx-0/rps_cpus");
+    Command::new("ip").args(["netns", "exec", ns.name(), "sh", "-c", &steer]).text().map(drop)
 }
 
 impl Deref for Peer {

@@ -34,6 +34,7 @@ const CLIPPY_OF_FUZZ: &str =
 /// that stays, on the virtual machine's own unused links.
 const HOLD_STATIC_KEYS: &str = "tc qdisc add dev lo clsact
     tc filter add dev lo ingress u32 match u8 0 0
+    echo 1 > /sys/class/net/lo/queues/rx-0/rps_cpus
     ip link add wg0 up type wireguard
     nft 'table netdev t { chain c { type filter hook ingress device lo priority 0; }; }
          table ip t { chain c { type filter hook input priority 0; }; }'
