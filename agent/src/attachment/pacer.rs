@@ -13,10 +13,7 @@ use weir_dataplane::{
 };
 use weir_net::{
     link::LinkHandle,
-    tc::{
-        pacer::{self, PacerSpec, Root},
-        qdisc,
-    },
+    tc::pacer::{self, PacerSpec, Root},
 };
 
 /// Below this rate `htb` can owe seconds for one packet, and a class keeps its
@@ -49,25 +46,31 @@ pub fn ensure(
             burst: Duration::from_nanos(config.burst.nanos()),
         },
     };
-    let mut root = pacer::root(end.netlink, end.link.index)?;
-    let is_there = match &root {
-        Root::Foreign(qdisc) => {
-            let message =
-                format!("{} has another program's root qdisc, {}", end.link.name, qdisc.kind);
-            return Err(Condition::new(Reason::ForeignQdisc, message).into());
-        }
-        Root::Ours(qdisc) => qdisc.kind == spec.kind(),
-        Root::Default => false,
-    };
+    let mut root = free_root(end)?;
+    let is_there = matches!(&root, Root::Ours(qdisc) if qdisc.kind == spec.kind());
     let is_freed =
         (1..SLOW_BITS_PER_SECOND.min(config.bits_per_second)).contains(&old.bits_per_second);
     if is_there && is_freed && config.pacer == Pacer::HTB {
-        qdisc::delete(end.netlink, end.link.index, qdisc::ROOT)?;
+        pacer::remove(end.netlink, end.link.index)?;
         root = Root::Default;
     }
     if !is_there || !is_resync {
         let handle = if role == Role::Side { class::SIDE_QDISC } else { class::QDISC };
-        pacer::set(end.netlink, end.link.index, &root, handle, spec)?;
+        if let Err(error) = pacer::set(end.netlink, end.link.index, &root, handle, spec) {
+            // Another program's root may have come meanwhile.
+            free_root(end)?;
+            return Err(error.into());
+        }
     }
     Ok(!is_there)
+}
+
+/// The link's root qdisc, unless that is another program's.
+fn free_root(end: LinkHandle<'_>) -> Result<Root> {
+    let root = pacer::root(end.netlink, end.link.index)?;
+    if let Root::Foreign(qdisc) = &root {
+        let message = format!("{} has another program's root qdisc, {}", end.link.name, qdisc.kind);
+        return Err(Condition::new(Reason::ForeignQdisc, message).into());
+    }
+    Ok(root)
 }

@@ -287,8 +287,8 @@ impl<'a> Cell<'a> {
         for (ns, name, ..) in without_qdisc {
             let netlink = ns.open()?.netlink()?;
             let link = link::by_name(&netlink, name)?.context("the link is gone")?;
-            if qdisc::get(&netlink, link.index, qdisc::INGRESS)?.is_some() {
-                qdisc::delete(&netlink, link.index, qdisc::INGRESS)?;
+            if let Some(added) = qdisc::get(&netlink, link.index, qdisc::INGRESS)? {
+                qdisc::delete(&netlink, link.index, qdisc::INGRESS, &added)?;
             }
         }
         Ok(())

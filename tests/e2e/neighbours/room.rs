@@ -1,6 +1,17 @@
 //! Others can still put on a pod's links what they need, and a limit holds beside it.
 
-use weir_api::{condition::Reason, rate::Direction};
+use weir_api::{
+    condition::Reason,
+    rate::{Direction, Rate},
+};
+use weir_dataplane::maps::class;
+use weir_net::{
+    link,
+    tc::{
+        pacer::{self, PacerSpec, Root},
+        qdisc,
+    },
+};
 use weir_tests::{harness::is_emulated, prelude::*};
 
 use super::{
@@ -17,6 +28,7 @@ pub fn cases() -> Vec<Case> {
         case!(a_pod_with_no_limit_has_bare_links_and_is_counted),
         case!(the_same_without_tcx).host_only(),
         case!(tcp_gets_its_limit_beside_another_root_qdisc),
+        case!(a_root_qdisc_that_comes_while_weir_changes_its_own_stays),
         case!(a_vm_is_queued_on_its_tap_with_no_word_from_its_runtime).host_only(),
         case!(netfilter_still_denies_what_is_queued_in_the_pod).host_only(),
         case!(a_clsact_that_weir_has_only_joined_stays).host_only(),
@@ -192,5 +204,28 @@ fn a_clsact_that_weir_has_only_joined_stays() -> Result<()> {
     ensure!(settings()?.iter().all(|it| !it.filters.is_empty()), "{:?}", settings()?);
     call_weir(&node, "DEL", &pod, &["eth0"])?;
     ensure!(settings()? == before, "{:?}", settings()?);
+    Ok(())
+}
+
+/// It comes between Weir's look at the link and its change.
+fn a_root_qdisc_that_comes_while_weir_changes_its_own_stays() -> Result<()> {
+    let ns = Ns::new("pod")?;
+    ns.ip("link add eth0 up type veth")?;
+    let netlink = ns.open()?.netlink()?;
+    let link = link::by_name(&netlink, "eth0")?.context("no link")?.index;
+    let spec = PacerSpec::Htb { rate: Rate::clamped(1_000_000), burst: millis(10) };
+    pacer::set(&netlink, link, &Root::Default, class::QDISC, spec)?;
+    let Root::Ours(ours) = pacer::root(&netlink, link)? else { bail!("no pacer") };
+
+    ns.tc("qdisc replace dev eth0 root handle 1: pfifo")?;
+    let theirs = pacer::root(&netlink, link)?;
+    qdisc::delete(&netlink, link, qdisc::ROOT, &ours)?;
+    for seen in [Root::Default, Root::Ours(ours)] {
+        for handle in [class::QDISC, class::SIDE_QDISC] {
+            let outcome = pacer::set(&netlink, link, &seen, handle, spec);
+            let now = pacer::root(&netlink, link)?;
+            ensure!(outcome.is_err() && now == theirs, "after {seen:?}: {outcome:?}, {now:?}");
+        }
+    }
     Ok(())
 }

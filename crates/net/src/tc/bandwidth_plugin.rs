@@ -35,13 +35,13 @@ pub struct BandwidthShaper {
 pub fn find(netlink: &Netlink, host_end: &Link) -> Result<BandwidthShaper> {
     let ifb = redirect(netlink, host_end)?.map(|(_, ifb)| ifb);
     let may_be_calicos = host_end.name.starts_with(CALICO_PREFIX) && ifb.is_none();
-    Ok(BandwidthShaper { tbf: !may_be_calicos && has_tbf(netlink, host_end)?, ifb })
+    Ok(BandwidthShaper { tbf: !may_be_calicos && tbf(netlink, host_end)?.is_some(), ifb })
 }
 
 pub fn remove_ingress(netlink: &Netlink, host_end: &Link) -> Result<()> {
-    match has_tbf(netlink, host_end)? {
-        true => qdisc::delete(netlink, host_end.index, qdisc::ROOT),
-        false => Ok(()),
+    match tbf(netlink, host_end)? {
+        Some(tbf) => qdisc::delete(netlink, host_end.index, qdisc::ROOT, &tbf),
+        None => Ok(()),
     }
 }
 
@@ -53,10 +53,11 @@ pub fn remove_egress(netlink: &Netlink, host_end: &Link) -> Result<()> {
     filter.header.info = u32::from(priority) << 16;
     let deletion = RouteNetlinkMessage::DelTrafficFilter(filter);
     netlink.request("delete the stock plugin's filter", deletion, 0)?;
-    if qdisc::get(netlink, host_end.index, qdisc::INGRESS)?.is_some_and(|it| it.kind == "ingress")
+    if let Some(ingress) = qdisc::get(netlink, host_end.index, qdisc::INGRESS)?
+        && ingress.kind == "ingress"
         && filter::list(netlink, host_end.index, TcAttachType::Ingress)?.is_empty()
     {
-        qdisc::delete(netlink, host_end.index, qdisc::INGRESS)?;
+        qdisc::delete(netlink, host_end.index, qdisc::INGRESS, &ingress)?;
     }
     let labelled =
         link::change(ifb.index).append_extra_attribute(LinkAttribute::IfAlias(UNUSED.into()));
@@ -78,9 +79,9 @@ fn is_its_ifb(link: &Link) -> bool {
     link.is_kind("ifb") && link.name.starts_with(IFB_PREFIX)
 }
 
-fn has_tbf(netlink: &Netlink, host_end: &Link) -> Result<bool> {
+fn tbf(netlink: &Netlink, host_end: &Link) -> Result<Option<qdisc::Qdisc>> {
     let root = qdisc::get(netlink, host_end.index, qdisc::ROOT)?;
-    Ok(root.is_some_and(|root| root.kind == "tbf" && root.handle == TBF_HANDLE))
+    Ok(root.filter(|root| root.kind == "tbf" && root.handle == TBF_HANDLE))
 }
 
 /// The filter's priority, and the ifb that it leads to.

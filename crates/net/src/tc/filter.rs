@@ -200,7 +200,8 @@ pub fn delete(netlink: &Netlink, link: IfIndex, parent: Parent, filter: &Filter)
         && filter.is_in_own_qdisc()
         && list_both_sides(netlink, link)? == std::slice::from_ref(filter)
     {
-        return qdisc::delete(netlink, link, qdisc::INGRESS);
+        let clsact = qdisc::Qdisc { kind: "clsact".to_owned(), handle: qdisc::INGRESS_HANDLE };
+        return qdisc::delete(netlink, link, qdisc::INGRESS, &clsact);
     }
     let message = bpf_message(link, parent, filter, Vec::new());
     let deletion = RouteNetlinkMessage::DelTrafficFilter(message);

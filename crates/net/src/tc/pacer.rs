@@ -60,6 +60,7 @@ pub fn root(netlink: &Netlink, link: IfIndex) -> Result<Root> {
 }
 
 /// Installs the pacer under `handle`, or changes it in place if `root` is ours already.
+/// It fails if another program's root is there, even one that came after `root` was read.
 pub fn set(
     netlink: &Netlink,
     link: IfIndex,
@@ -69,7 +70,7 @@ pub fn set(
 ) -> Result<()> {
     let exists = match root {
         Root::Ours(qdisc) if qdisc.kind == spec.kind() && qdisc.handle == handle => true,
-        Root::Ours(_) => qdisc::delete(netlink, link, ROOT).map(|()| false)?,
+        Root::Ours(qdisc) => qdisc::delete(netlink, link, ROOT, qdisc).map(|()| false)?,
         Root::Default | Root::Foreign(_) => false,
     };
     let child = handle + (1 << 16);
@@ -113,7 +114,7 @@ fn set_class(
 /// Removes Weir's pacer, if the link has it.
 pub fn remove(netlink: &Netlink, link: IfIndex) -> Result<()> {
     match root(netlink, link)? {
-        Root::Ours(_) => qdisc::delete(netlink, link, ROOT),
+        Root::Ours(qdisc) => qdisc::delete(netlink, link, ROOT, &qdisc),
         Root::Default | Root::Foreign(_) => Ok(()),
     }
 }

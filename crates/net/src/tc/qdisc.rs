@@ -68,7 +68,8 @@ pub(super) fn add(
 }
 
 /// Changes the qdisc in place if it has this handle, and otherwise replaces
-/// it, which drops what it has queued.
+/// it, which drops what it has queued. Of roots it replaces only the kernel's
+/// default, since any other may be another program's.
 pub(super) fn set(
     netlink: &Netlink,
     link: IfIndex,
@@ -83,13 +84,15 @@ pub(super) fn set(
         handle,
         Some((kind, options)),
     ));
-    netlink
-        .request(format_args!("set up the {kind} qdisc"), change, NLM_F_CREATE | NLM_F_REPLACE)
-        .map(drop)
+    let flags = if parent == ROOT { NLM_F_CREATE } else { NLM_F_CREATE | NLM_F_REPLACE };
+    netlink.request(format_args!("set up the {kind} qdisc"), change, flags).map(drop)
 }
 
-pub fn delete(netlink: &Netlink, link: IfIndex, parent: u32) -> Result<()> {
-    let deletion = RouteNetlinkMessage::DelQueueDiscipline(message(link, parent, 0, None));
+/// Deletes `qdisc` if it is still there. One that has taken its place stays.
+pub fn delete(netlink: &Netlink, link: IfIndex, parent: u32, qdisc: &Qdisc) -> Result<()> {
+    let message = message(link, parent, qdisc.handle, Some((&qdisc.kind, Vec::new())));
+    let deletion = RouteNetlinkMessage::DelQueueDiscipline(message);
     let action = format_args!("delete the qdisc of link {link}");
-    unless(&[Errno::ENOENT, Errno::ENODEV], netlink.request(action, deletion, 0))
+    // EINVAL says that the handle or the kind differs.
+    unless(&[Errno::ENOENT, Errno::ENODEV, Errno::EINVAL], netlink.request(action, deletion, 0))
 }
