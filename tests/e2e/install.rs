@@ -23,10 +23,10 @@ pub fn cases() -> Vec<Case> {
     vec![
         case!(a_kernel_that_cannot_run_weir_is_refused).host_only(),
         case!(a_pod_that_asks_for_nothing_starts_whatever_fails_in_weir).host_only(),
-        case!(uninstall_frees_a_renamed_interface),
+        case!(uninstall_frees_a_renamed_interface).host_and_oldest(),
         case!(bad_folders_are_named_and_good_ones_used).host_only(),
         case!(the_agent_keeps_the_entry_and_follows_the_mode).host_only(),
-        case!(uninstall_frees_running_pods),
+        case!(uninstall_frees_running_pods).host_and_oldest(),
         case!(the_agent_follows_a_lone_config_and_leaves_it_be).host_only(),
         case!(pods_are_limited_whether_or_not_drop_ins_are_read).host_only(),
     ]

@@ -3,7 +3,7 @@
 use weir_tests::prelude::*;
 
 pub fn cases() -> Vec<Case> {
-    vec![case!(the_stock_shaper_goes_once_and_only_when_weir_enforces)]
+    vec![case!(the_stock_shaper_goes_once_and_only_when_weir_enforces).host_and_oldest()]
 }
 
 fn both_plugins() -> Conflist {

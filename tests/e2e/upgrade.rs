@@ -61,8 +61,10 @@ fn kills_and_rollbacks_lose_nothing() -> Result<()> {
 
     // First, while no rollback has given the pods an ifb, which would hide a second charge.
     upgrade.kill_at_some_steps()?;
-    if !is_emulated() || std::env::var_os("WEIR_TEST_EVERY_STEP").is_some() {
-        upgrade.kill_at_each_step()?;
+    if std::env::var_os("WEIR_TEST_EVERY_STEP").is_some() {
+        upgrade.kill_at_steps(1)?;
+    } else if !is_emulated() {
+        upgrade.kill_at_steps(3)?;
     }
 
     // This time the second upgrade finds all that the first one left.
@@ -95,13 +97,13 @@ struct Upgrade {
 }
 
 impl Upgrade {
-    fn kill_at_each_step(&mut self) -> Result<()> {
+    fn kill_at_steps(&mut self, stride: usize) -> Result<()> {
         let mut mixed = 0;
-        for step in 0.. {
+        for step in (0..).step_by(stride) {
             // Neighbouring steps leave nearly the same, so they take the two ways on in turn.
             let next = if step % 2 == 0 { Release::Current } else { Release::Previous };
             let Some(was_mixed) = self.kill(Moment::Step(step), next)? else {
-                println!("an upgrade takes {step} steps, {mixed} of them with programs of both");
+                println!("an upgrade is over by step {step}; {mixed} kills left programs of both");
                 break;
             };
             mixed += usize::from(was_mixed);

@@ -22,6 +22,7 @@ use crate::{needs::Need, sandbox, steal, wait::secs};
 const CASE: &str = "WEIR_TEST_CASE";
 const STAGE: &str = "WEIR_TEST_STAGE";
 const OLDEST_KERNEL: &str = "6.1";
+const NEWEST_KERNEL: &str = "6.12";
 /// A file that gets the line `OUTCOME SECONDS NAME` for each case.
 const REPORT: &str = "WEIR_TEST_REPORT";
 /// The exit status of a case that cannot run, as in Automake.
@@ -39,6 +40,7 @@ macro_rules! case {
 enum Place {
     EveryKernel,
     HostAndOldest,
+    HostAndNewest,
     Host,
     Cluster,
 }
@@ -50,6 +52,9 @@ impl Place {
             Self::Host if is_emulated() => Some("runs on the host only"),
             Self::HostAndOldest if is_emulated() && stage() != OLDEST_KERNEL => {
                 Some("runs on the host and the oldest kernel only")
+            }
+            Self::HostAndNewest if is_emulated() && stage() != NEWEST_KERNEL => {
+                Some("runs on the host and the newest virtual machine only")
             }
             _ => None,
         }
@@ -88,6 +93,11 @@ impl Case {
     /// For slow cases that the host covers with tcx, and the oldest kernel with clsact and `fq`.
     pub fn host_and_oldest(self) -> Self {
         Self { place: Place::HostAndOldest, ..self }
+    }
+
+    /// For slow cases that depend on the pacer or the bond, and not on how hooks are attached.
+    pub fn host_and_newest(self) -> Self {
+        Self { place: Place::HostAndNewest, ..self }
     }
 
     /// Moves the case to the stage that has Kubernetes' programs.

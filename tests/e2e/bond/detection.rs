@@ -10,7 +10,7 @@ use super::tools::{Bonded, CARRIER_OUTAGE, OneWay, Tally, link, wait_for_carrier
 
 pub fn cases() -> Vec<Case> {
     vec![
-        case!(a_connection_outlives_every_link),
+        case!(a_connection_outlives_every_link).host_and_newest(),
         case!(a_cut_costs_few_requests),
         case!(delays_keep_a_flapping_tap_from_flapping_the_pod).host_and_oldest(),
         case!(probes_find_a_dead_path_and_ignore_a_dead_target)

@@ -12,7 +12,10 @@ use weir_tests::{
 use super::tools::{Bonded, OneWay, link};
 
 pub fn cases() -> Vec<Case> {
-    vec![case!(a_restart_loses_no_packet_and_no_count), case!(what_is_removed_is_put_back)]
+    vec![
+        case!(a_restart_loses_no_packet_and_no_count).host_and_newest(),
+        case!(what_is_removed_is_put_back),
+    ]
 }
 
 fn a_restart_loses_no_packet_and_no_count() -> Result<()> {

@@ -12,9 +12,11 @@ use super::tools::{
 
 pub fn cases() -> Vec<Case> {
     vec![
-        case!(pods_stay_on_their_vlan_and_under_their_address).needs(Need::Tool("nft")),
+        case!(pods_stay_on_their_vlan_and_under_their_address)
+            .host_and_oldest()
+            .needs(Need::Tool("nft")),
         case!(the_host_keeps_its_traffic_and_gets_its_links_back).host_and_oldest(),
-        case!(the_hosts_own_vlan_still_hears_broadcasts).needs(Need::Vlan),
+        case!(the_hosts_own_vlan_still_hears_broadcasts).host_and_oldest().needs(Need::Vlan),
     ]
 }
 

@@ -8,7 +8,7 @@ use super::support::{MEMBERS, NODE_CONFIG, bond, id_of, link, refused, switch, u
 
 pub fn cases() -> Vec<Case> {
     vec![
-        case!(members_are_prepared_and_given_back),
+        case!(members_are_prepared_and_given_back).host_and_oldest(),
         case!(bad_members_strand_nothing).host_only(),
         case!(members_of_a_dead_pod_are_restored).host_only(),
         case!(other_modes_use_the_kernels_driver).needs(Need::Bonding),

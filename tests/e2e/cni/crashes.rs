@@ -18,10 +18,10 @@ use super::support::{NODE_CONFIG, bond, config_of, switch, uplink};
 
 pub fn cases() -> Vec<Case> {
     vec![
-        case!(chained),
+        case!(chained).host_and_oldest(),
         case!(routed).host_and_oldest(),
         case!(bonded).host_and_oldest(),
-        case!(bonded_by_the_kernel).needs(Need::Bonding),
+        case!(bonded_by_the_kernel).host_and_oldest().needs(Need::Bonding),
         case!(on_an_uplink).host_and_oldest(),
         case!(with_extra_interfaces).host_only(),
     ]

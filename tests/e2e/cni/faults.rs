@@ -13,7 +13,7 @@ pub fn cases() -> Vec<Case> {
         case!(del_succeeds_whatever_is_missing).host_only(),
         case!(a_missing_agent_stops_only_pods_that_deny).host_only(),
         case!(a_full_or_read_only_run_dir_harms_no_other_pod).host_only(),
-        case!(a_failing_ipam_plugin_strands_nothing),
+        case!(a_failing_ipam_plugin_strands_nothing).host_only(),
         case!(hostile_names_stay_text).host_only(),
     ]
 }

@@ -15,7 +15,7 @@ const LIMIT: f64 = 2e6;
 pub fn cases() -> Vec<Case> {
     vec![
         case!(vms_and_sandboxes_are_adopted).host_only(),
-        case!(a_second_veth_of_the_primary_cni_shares_the_limit),
+        case!(a_second_veth_of_the_primary_cni_shares_the_limit).host_and_oldest(),
     ]
 }
 

@@ -25,7 +25,7 @@ use crate::shaping::ensure_held;
 
 pub fn cases() -> Vec<Case> {
     vec![
-        case!(a_pod_with_no_limit_has_bare_links_and_is_counted),
+        case!(a_pod_with_no_limit_has_bare_links_and_is_counted).host_and_oldest(),
         case!(the_same_without_tcx).host_only(),
         case!(tcp_gets_its_limit_beside_another_root_qdisc),
         case!(a_root_qdisc_that_comes_while_weir_changes_its_own_stays),

@@ -9,7 +9,10 @@ use weir_tests::{inventory::Inventory, prelude::*, sandbox};
 use super::{add_limited, ensure_held};
 
 pub fn cases() -> Vec<Case> {
-    vec![case!(what_changed_meanwhile_is_put_right), case!(drift_is_repaired_and_a_reboot_is_clean)]
+    vec![
+        case!(what_changed_meanwhile_is_put_right).host_and_oldest(),
+        case!(drift_is_repaired_and_a_reboot_is_clean).host_and_oldest(),
+    ]
 }
 
 fn listed(node: &Node) -> Result<Vec<String>> {

@@ -16,7 +16,7 @@ use super::{add_limited, ensure_held, ensure_refused, wait_for_problem};
 pub fn cases() -> Vec<Case> {
     vec![
         case!(damaged_files_and_a_full_run_dir_lift_no_limit).host_only(),
-        case!(a_full_map_and_silent_clients_harm_no_other_pod),
+        case!(a_full_map_and_silent_clients_harm_no_other_pod).host_and_newest(),
     ]
 }
 

@@ -11,7 +11,7 @@ pub fn cases() -> Vec<Case> {
     vec![
         case!(a_repair_does_not_wait_for_the_resync).host_only(),
         case!(the_agent_is_not_ready_while_every_attachment_fails).host_only(),
-        case!(gso_max_segs_comes_back_whatever_became_of_the_qdisc),
+        case!(gso_max_segs_comes_back_whatever_became_of_the_qdisc).host_and_oldest(),
     ]
 }
 

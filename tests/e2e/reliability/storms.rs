@@ -19,7 +19,7 @@ const NODE_DEFAULT: &str = "limits: {default: {ingress: 1M, egress: 1M}}";
 
 pub fn cases() -> Vec<Case> {
     vec![
-        case!(an_add_beside_many_dels_returns_with_its_limit),
+        case!(an_add_beside_many_dels_returns_with_its_limit).host_and_newest(),
         case!(an_add_waits_for_an_agent_that_is_slow_but_working).host_only(),
         case!(a_del_that_gave_up_does_not_undo_the_next_add).host_only(),
         case!(a_failed_request_is_logged).host_only(),

@@ -16,7 +16,7 @@ const LIMIT: f64 = 10e6;
 pub fn cases() -> Vec<Case> {
     vec![
         case!(a_pod_that_goes_round_its_qdisc_is_still_held).exclusive(),
-        case!(an_honest_pod_loses_nothing_to_the_backstop).exclusive(),
+        case!(an_honest_pod_loses_nothing_to_the_backstop).host_and_newest().exclusive(),
         case!(a_renamed_interface_keeps_its_limit).host_only(),
     ]
 }

@@ -14,7 +14,7 @@ const LIMIT: f64 = 2e6;
 
 pub fn cases() -> Vec<Case> {
     vec![
-        case!(filters_that_end_the_chain_see_what_weir_passes),
+        case!(filters_that_end_the_chain_see_what_weir_passes).host_and_oldest(),
         case!(tcx_programs_that_end_the_chain_see_what_weir_passes).needs(Need::Tcx),
         case!(ingress_by_redirect_peer_is_held),
     ]

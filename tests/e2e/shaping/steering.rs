@@ -17,7 +17,7 @@ pub fn cases() -> Vec<Case> {
     vec![
         case!(transfers_lose_nothing_whichever_end_opens_them),
         case!(checksums_hold_with_offloads_on_and_off),
-        case!(a_service_with_strict_conntrack_finds_nothing_invalid),
+        case!(a_service_with_strict_conntrack_finds_nothing_invalid).host_and_newest(),
         case!(a_pod_with_no_host_end_is_steered_in_the_pod).needs(Need::Tcx),
         case!(signed_connections_are_left_alone).needs(Need::Tcp(Dialect::Signed)).host_only(),
         case!(multipath_connections_are_left_alone)

@@ -16,7 +16,7 @@ pub fn cases() -> Vec<Case> {
         case!(floods_are_held_behind_a_bridge_and_routed).host_only(),
         case!(ingress_with_no_host_end_is_queued_in_the_pod),
         case!(a_pod_with_no_limit_is_counted_exactly),
-        case!(unshaped_subnets_pass_the_limit),
+        case!(unshaped_subnets_pass_the_limit).host_and_newest(),
         case!(a_flow_that_takes_ecn_is_marked).host_only(),
         case!(requests_pass_a_full_queue),
     ]

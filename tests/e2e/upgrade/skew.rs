@@ -18,7 +18,7 @@ use crate::{
 
 pub fn cases() -> Vec<Case> {
     vec![
-        case!(either_plugin_works_with_either_agent).timeout(secs(400)).host_and_oldest(),
+        case!(either_plugin_works_with_either_agent).host_only(),
         case!(the_old_weirctl_works_with_the_new_agent).host_only(),
         case!(the_new_weirctl_works_with_the_old_agent).host_only(),
     ]

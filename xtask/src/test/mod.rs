@@ -122,12 +122,14 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let whole = args.filter.is_none() && args.on.is_empty();
     let profile = if whole || args.release { Profile::Release } else { Profile::Dev };
 
+    let (mut tally, mut harness, mut times) = (Tally::default(), None, Vec::new());
     if whole {
         // The lints and unit tests are compiled while it runs.
         stages.sort_by_key(|&stage| stage != Stage::Host);
+        let start = Instant::now();
+        harness = Some(build_while_setting_up(profile)?);
+        times.push(format!("build {} s", start.elapsed().as_secs()));
     }
-
-    let (mut tally, mut harness, mut times) = (Tally::default(), None, Vec::new());
     for &stage in &stages {
         let (start, failures) = (Instant::now(), tally.failures().len());
         let outcome = match stage {
@@ -163,6 +165,16 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     }
     println!("{}", tally.summary());
     Ok(if tally.failures().is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Downloads wait for the network, and the build for the processor.
+fn build_while_setting_up(profile: Profile) -> Result<String> {
+    setup::rig()?;
+    thread::scope(|scope| {
+        // The stage that lacks something tries again, and reports any error.
+        scope.spawn(|| set_up().ok());
+        profile.build("weir-e2e")
+    })
 }
 
 /// Uses the processor time that the host's cases leave idle.
