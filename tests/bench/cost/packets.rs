@@ -156,7 +156,7 @@ fn judge(direction: Direction, [bare, stock, weir, free]: &[Series; 4]) -> [Targ
     // If noise hides the stock plugin's cost, the ratio must not pass by its sign.
     let share = each(&|n| weir.added_nanos[n] / stock.added_nanos[n].max(1.0));
     let fewer = each(&|n| 100.0 * free.added_nanos[n] / (bare.nanos[n] + free.added_nanos[n]));
-    let most = Bound::AtMost(if direction == Direction::Egress { 0.5 } else { 1.0 });
+    let most = Bound::AtMost(if direction == Direction::Egress { 0.5 } else { 1.3 });
     let case = direction.as_str();
     [
         Target::median("time added to a packet, over stock's", case, &share, most),

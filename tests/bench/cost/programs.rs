@@ -2,6 +2,7 @@
 //! UDP packet: under `BPF_PROG_TEST_RUN`, with warm caches, wherever a made-up
 //! packet can take the real path.
 
+mod acks;
 mod bonds;
 mod live;
 mod loaded;
@@ -11,14 +12,14 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 use serde_json::{Value, json};
 use weir_dataplane::maps::Hook;
-use weir_tests::{conflist::Conflist, harness::is_emulated, lan::Lan, node::Node, pod::Pod, stats};
+use weir_tests::{conflist::Conflist, lan::Lan, node::Node, pod::Pod, stats};
 
 use self::{
     loaded::Loaded,
     test_run::{Frame, Verdict},
 };
 use crate::{
-    report::{Bound, Target},
+    report::Target,
     table::{Table, figure, spread},
 };
 
@@ -67,22 +68,11 @@ pub fn measure(node: &Node, targets: &mut Vec<Target>) -> Result<Value> {
     node.write_config("{}")?;
     node.start_agent()?;
     let (lan, limited) = (Lan::new()?, Pod::new("web")?.egress(LIMIT).ingress(LIMIT));
-    let acks = live::acks(node)?;
-    if let Some([plain, steered]) = &acks
-        && !is_emulated()
-    {
-        let added: Vec<_> = steered.nanos.iter().zip(&plain.nanos).map(|(a, b)| a - b).collect();
-        targets.push(Target::median(
-            "ns that steering adds",
-            "an ACK",
-            &added,
-            Bound::AtMost(200.0),
-        ));
-    }
+    let acks = acks::measure(node, targets)?;
     let timings = [
         shaper(node, NO_LIMIT, Pod::new("free")?)?,
         shaper(node, LIMITED, limited)?,
-        acks.into_iter().flatten().collect(),
+        acks,
         bonds::own_links(node, &lan)?,
         live::tracers(node, &lan)?,
         bonds::uplink(node, &lan)?,

@@ -4,19 +4,15 @@
 
 use anyhow::{Context, Result, ensure};
 use aya::sys::{Stats, enable_stats};
-use weir_api::{
-    annotations,
-    bond_status::{Detection, LinkState},
-};
-use weir_dataplane::{bond::TRACERS, maps::Hook};
+use weir_api::bond_status::{Detection, LinkState};
+use weir_dataplane::bond::TRACERS;
 use weir_tests::{
     conflist::Conflist,
     lan::{Lan, Nic},
     needs::Need,
     node::Node,
     pod::Pod,
-    traffic::Tcp,
-    wait::{eventually, millis},
+    wait::eventually,
 };
 
 use super::{
@@ -61,46 +57,8 @@ pub fn tracers(node: &Node, lan: &Lan) -> Result<Vec<Timing>> {
     ])
 }
 
-/// What `host_in` takes for the ACKs of a download at the limit, without steering and with it.
-/// Two pods take turns.
-pub fn acks(node: &Node) -> Result<Option<[Timing; 2]>> {
-    if let Err(why) = Need::Tcx.probe() {
-        println!("Skipped the ACKs, since a pod that is not steered has no hook for them: {why}");
-        return Ok(None);
-    }
-    let (list, peer, program) = (Conflist::chained(), node.peer()?, Hook::HostIn.program());
-    let add = |case, steers| {
-        let mut pod =
-            Pod::numbered()?.ingress("100M").annotation(annotations::STEER_WINDOWS, steers);
-        let stubs = Loaded::stubs_of(node, || {
-            node.add(&list, &mut pod)?;
-            // Some hooks follow the ADD.
-            Tcp::lasting(millis(300)).run(peer.to(&pod)).map(drop)
-        })?;
-        let timing = Timing { program, case, method: Method::Live, nanos: Vec::new() };
-        anyhow::Ok((pod, stubs.nth(program, 0)?.info.id(), timing))
-    };
-    let mut pods = [add("an ACK", "false")?, add("an ACK, steered", "true")?];
-    let stats = enable_stats(Stats::RunTime)?;
-    for _ in 0..ROUNDS {
-        for (pod, stub, timing) in &mut pods {
-            let download = || Tcp::lasting(millis(300)).flows(4).run(peer.to(pod)).map(drop);
-            timing.nanos.push(mean_during(*stub, download)?);
-        }
-    }
-    drop(stats);
-    ensure!(
-        node.attachment(&pods[1].0)?.ingress.traffic.steered_packets > 0,
-        "nothing was steered"
-    );
-    for (pod, ..) in &mut pods {
-        node.del(&list, pod)?;
-    }
-    Ok(Some(pods.map(|(.., timing)| timing)))
-}
-
 /// The mean of the program's runs during `work`, in nanoseconds.
-fn mean_during(id: u32, work: impl FnOnce() -> Result<()>) -> Result<f64> {
+pub fn mean_during(id: u32, work: impl FnOnce() -> Result<()>) -> Result<f64> {
     let before = read_again(id)?;
     work()?;
     let after = read_again(id)?;

@@ -64,6 +64,24 @@ impl Verdict {
     }
 }
 
+/// A TC stub that is kept open, for frames that differ from run to run.
+pub struct Classifier(SchedClassifier);
+
+impl Classifier {
+    pub fn of(stub: Stub<'_>) -> Result<Self> {
+        let info = read_again(stub.info.id())?;
+        Ok(Self(SchedClassifier::from_program_info(info, stub.program.into())?))
+    }
+
+    /// Runs a frame that must be passed on, and returns the nanoseconds that it took.
+    pub fn pass(&self, frame: &[u8]) -> Result<f64> {
+        let options = TestRunOptions { data_in: Some(frame), repeat: 1, ..TestRunOptions::new() };
+        let result = self.0.test_run(options)?;
+        ensure!(result.return_value == Verdict::Next.codes().0, "got {}", result.return_value);
+        Ok(result.duration.as_nanos() as f64)
+    }
+}
+
 impl Stub<'_> {
     /// Fails on another verdict, which would mean that another path was timed.
     pub fn time(self, case: &'static str, frame: &Frame, verdict: Verdict) -> Result<Timing> {
