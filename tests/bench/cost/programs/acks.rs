@@ -6,7 +6,7 @@ use etherparse::{PacketBuilder, PacketBuilderStep, TcpHeader, TcpOptionElement};
 use weir_api::annotations;
 use weir_dataplane::maps::Hook;
 use weir_tests::{
-    conflist::Conflist, cores, harness::is_emulated, needs::Need, node::Node, peer::Peer, pod::Pod,
+    conflist::Conflist, cores, harness::is_emulated, needs::Need, node::Node, ns::Ns, pod::Pod,
     traffic::Tcp, wait::millis,
 };
 
@@ -20,9 +20,12 @@ use crate::report::{Bound, Target};
 
 const PROGRAM: &str = Hook::HostIn.program();
 const CONNECTIONS_IN_A_ROUND: u16 = 100;
-/// The last one is past the first window, and so has the next one worked out.
+/// So many connections at once start with the least window, and so one or two of these ACKs
+/// have the next window worked out.
 const ACKS_IN_A_CONNECTION: u32 = 5;
-const BYTES_IN_AN_ACK: u32 = 15_000;
+const MSS: u16 = 1460;
+/// All of the least window.
+const BYTES_IN_AN_ACK: u32 = 2 * MSS as u32;
 const POD: [u8; 4] = [198, 18, 0, 2];
 const PEER: [u8; 4] = [198, 19, 0, 2];
 
@@ -94,7 +97,7 @@ fn in_turns(
 }
 
 impl Receiver {
-    fn add(node: &Node, peer: &Peer, case: &'static str, steers: &str) -> Result<Self> {
+    fn add(node: &Node, peer: &Ns, case: &'static str, steers: &str) -> Result<Self> {
         let mut pod =
             Pod::numbered()?.ingress("100M").annotation(annotations::STEER_WINDOWS, steers);
         let stubs = Loaded::stubs_of(node, || {
@@ -106,7 +109,7 @@ impl Receiver {
     }
 
     /// At the limit, where the CPU is idle between packets.
-    fn time_download(&self, peer: &Peer) -> Result<f64> {
+    fn time_download(&self, peer: &Ns) -> Result<f64> {
         let download = || Tcp::lasting(millis(300)).flows(4).run(peer.to(&self.pod)).map(drop);
         mean_during(self.stubs.nth(PROGRAM, 0)?.info.id(), download)
     }
@@ -116,8 +119,7 @@ impl Receiver {
     fn time_made_up(&self) -> Result<f64> {
         let from_pod = Classifier::of(self.stubs.nth(PROGRAM, 0)?)?;
         let to_pod = Classifier::of(self.stubs.nth(Hook::HostOut.program(), 0)?)?;
-        let options =
-            [TcpOptionElement::MaximumSegmentSize(1460), TcpOptionElement::WindowScale(7)];
+        let options = [TcpOptionElement::MaximumSegmentSize(MSS), TcpOptionElement::WindowScale(7)];
         let mut nanos = Vec::new();
         for port in (1..=CONNECTIONS_IN_A_ROUND).map(|n| 1000 + n) {
             let sent = || segment(POD, PEER, 80, port);
