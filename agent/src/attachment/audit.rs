@@ -33,6 +33,12 @@ pub struct Audit {
 }
 
 impl Audit {
+    /// What former hooks have missed says nothing of new ones.
+    pub const fn restart(&mut self, sample: Sample) {
+        self.start = Some(sample);
+        self.has_unseen_traffic = false;
+    }
+
     pub fn add(&mut self, sample: Sample, limit: &ShaperConfig) {
         let start = *self.start.get_or_insert(sample);
         let (link, seen) = (sample.link.since(start.link), sample.seen.since(start.seen));
@@ -99,6 +105,21 @@ mod tests {
         let (busy, idle) = (packets(800, 1500), Volume::default());
         let seconds = [(busy, idle), (idle, idle), (busy, busy), (busy + busy, busy)];
         assert_eq!(verdicts(&limit(10_000_000), &seconds), [true, true, false, true]);
+    }
+
+    #[test]
+    fn new_hooks_do_not_undo_what_the_link_has_carried() {
+        let (limit, idle) = (limit(10_000_000), Volume::default());
+        let first = Sample { at: Instant::now(), link: idle, seen: idle };
+        let second =
+            Sample { at: first.at + Duration::from_secs(1), link: packets(2500, 1500), seen: idle };
+        let mut audit = Audit::default();
+        audit.add(first, &limit);
+        audit.add(second, &limit);
+        assert!(audit.has_unseen_traffic);
+        audit.restart(second);
+        audit.add(Sample { at: second.at + Duration::from_secs(1), ..second }, &limit);
+        assert!(audit.is_link_over_limit && !audit.has_unseen_traffic);
     }
 
     #[test]

@@ -39,25 +39,20 @@ impl Escapes {
         self.audits.ingress.has_unseen_traffic
     }
 
-    /// What has been seen so far says nothing of hooks that have just been put back.
-    pub fn forget(&mut self) {
-        self.audits = PerDirection::default();
-    }
-
-    /// Reads the counters. `entry` is what the programs go by.
+    /// Reads the counters. `entry` is what the programs go by, and `is_rebuilt` says whether
+    /// a hook or a queue has just been put in.
     pub fn sample(
         &mut self,
         subject: Subject<'_>,
         entry: &Attachment,
         maps: &CounterMaps,
+        is_rebuilt: bool,
     ) -> Result<()> {
         let Subject { endpoint, nsid, slot } = subject;
         let moved = self.flags ^ entry.flags;
         self.flags = entry.flags;
         for direction in Direction::BOTH {
-            if !entry.shapers[direction as usize].is_limited()
-                || moved.intersects(Flags::of(direction))
-            {
+            if !entry.shapers[direction as usize].is_limited() {
                 self.audits[direction] = Audit::default();
             }
         }
@@ -73,10 +68,17 @@ impl Escapes {
             let packets = dropped_behind_links(direction, entry.flags, counters);
             let dropped =
                 Volume { packets, bytes: packets * u64::from(endpoint.link.mtu + wire::ETHERNET) };
-            if limit.is_limited() {
-                let sample =
-                    Sample { at: Instant::now(), link: links[direction], seen: *passed + dropped };
-                self.audits[direction].add(sample, limit);
+            if !limit.is_limited() {
+                continue;
+            }
+            let sample =
+                Sample { at: Instant::now(), link: links[direction], seen: *passed + dropped };
+            let audit = &mut self.audits[direction];
+            audit.add(sample, limit);
+            if is_rebuilt || moved.intersects(Flags::of(direction)) {
+                audit.restart(sample);
+                // Only a hook on a host end has a say in how much reaches the pod's link.
+                audit.is_link_over_limit &= endpoint.host_end().is_none();
             }
         }
         // What came while no packet socket was open says nothing of a later one.

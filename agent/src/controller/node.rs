@@ -188,10 +188,8 @@ impl Node {
             debug!("{error}");
         }
         let escapes = self.escapes.entry(id).or_default();
-        if !applied.created.is_empty() {
-            escapes.forget();
-        }
-        escapes.sample(subject, &self.datapath.maps.attachment(subject.slot)?, &self.counters)?;
+        let entry = self.datapath.maps.attachment(subject.slot)?;
+        escapes.sample(subject, &entry, &self.counters, !applied.created.is_empty())?;
         applied.conditions.extend(escapes.conditions(
             subject,
             &self.datapath,
