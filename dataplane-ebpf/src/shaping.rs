@@ -139,11 +139,16 @@ pub fn weir_pod_queue(ctx: TcContext) -> i32 {
     }
 }
 
-/// Whether the hash says that the host end has charged the packet. The hash is
-/// then wiped.
+/// Whether the hash says that the host end has charged the packet.
+#[inline(always)]
+fn has_hash_tag(skb: Skb) -> bool {
+    skb.hash() & !FLOW_BITS == CHARGED_HASH
+}
+
+/// The same, and such a hash is then wiped.
 #[inline(always)]
 fn take_hash_tag(skb: Skb) -> bool {
-    let is_tagged = skb.hash() & !FLOW_BITS == CHARGED_HASH;
+    let is_tagged = has_hash_tag(skb);
     if is_tagged {
         skb.forget_hash();
     }
@@ -334,7 +339,11 @@ impl PacketContext {
     /// Counts ingress in the pod, and holds to the limit what the host end has not.
     #[inline(always)]
     fn take_ingress(&self) -> i32 {
-        let is_tagged = take_hash_tag(self.skb) || self.skb.departure().is_some_and(tag::is_on);
+        let is_in_hash = match self.has(Flags::MOVING_POD_IN) {
+            true => has_hash_tag(self.skb),
+            false => take_hash_tag(self.skb),
+        };
+        let is_tagged = is_in_hash || self.skb.departure().is_some_and(tag::is_on);
         let is_charged = is_tagged && self.has(Flags::HOST_OUT);
         if is_charged {
             self.report_release();

@@ -234,6 +234,7 @@ impl<'a> Applier<'a> {
     fn ensure(&mut self, resource: Resource, desired: &Desired) -> Result<()> {
         let config = |direction| &desired.entry.shapers[direction as usize];
         match resource {
+            Resource::Hook(Hook::PodIn) => self.attach_pod_in(),
             Resource::Hook(hook) => self.attach(hook),
             Resource::FlowTable(direction) => {
                 if self.stage == Stage::Resync && self.old.shapers[direction as usize].is_limited()
@@ -435,6 +436,24 @@ impl<'a> Applier<'a> {
         }
         self.created.extend(has_attached.then_some(RepairKind::Hook));
         Ok(())
+    }
+
+    /// A hook that is out of place is attached anew before the old one goes.
+    fn attach_pod_in(&mut self) -> Result<()> {
+        let mut may_move = false;
+        if self.old.flags.contains(Flags::HOST_OUT) {
+            for point in self.points(Hook::PodIn) {
+                may_move |= self.datapath.hooks.may_move(&point)?;
+            }
+        }
+        if !may_move {
+            return self.attach(Hook::PodIn);
+        }
+        let flags = self.old.flags | Flags::MOVING_POD_IN;
+        self.datapath.maps.set_attachment(self.slot, Attachment { flags, ..self.old })?;
+        let attached = self.attach(Hook::PodIn);
+        self.datapath.maps.set_attachment(self.slot, self.old)?;
+        attached
     }
 
     fn detach(&self, hook: Hook) -> Result<()> {

@@ -61,6 +61,12 @@ pub fn is_attached(point: &HookPoint<'_>) -> Result<bool> {
         && filters.iter().filter(|filter| runs(filter, point.hook)).count() == 1)
 }
 
+/// Whether a stub that runs first has another priority than it would be given now.
+pub fn has_stale_priority(point: &HookPoint<'_>) -> Result<bool> {
+    let filters = list(point, point.side.into())?;
+    Ok(filters.first().map(|filter| filter.priority) != priority_ahead_of(&filters))
+}
+
 pub fn attach(point: &HookPoint<'_>, stub: impl Fn() -> io::Result<OwnedFd>) -> Result<Attached> {
     if belongs_on_pacer(point)?
         && let Root::Ours(qdisc) = pacer::root(point.link.netlink, point.index())?

@@ -117,6 +117,13 @@ impl Hooks {
         Ok(is_in_place)
     }
 
+    /// Whether [`Self::attach`] may move a stub that belongs first, which then runs twice
+    /// for a moment.
+    pub fn may_move(&self, point: &HookPoint<'_>) -> Result<bool> {
+        Ok(!self.is_attached(point)?
+            || (self.method == AttachMethod::Clsact && filters::has_stale_priority(point)?))
+    }
+
     fn start_watching(&self, point: &HookPoint<'_>, info: LinkInfo) {
         let check = if point.link.is_on_host {
             let (link, side, position) = (point.index(), point.side, point.position);

@@ -189,6 +189,9 @@ bitflags::bitflags! {
         const STEER_AT_HOST = 0x400;
         /// [`Hook::PodOut`] does.
         const STEER_IN_POD = 0x800;
+        /// [`Hook::PodIn`] is being moved, and may run twice on a packet. So it leaves the
+        /// host end's tag for its second run.
+        const MOVING_POD_IN = 0x1000;
     }
 }
 

@@ -1,5 +1,8 @@
 //! Others can still put on a pod's links what they need, and a limit holds beside it.
 
+use std::thread;
+
+use aya::programs::TcAttachType;
 use weir_api::{
     condition::Reason,
     rate::{Direction, Rate},
@@ -7,12 +10,17 @@ use weir_api::{
 use weir_dataplane::maps::class;
 use weir_net::{
     link,
+    packet_socket::PacketSocket,
     tc::{
         pacer::{self, PacerSpec, Root},
         qdisc,
     },
 };
-use weir_tests::{harness::is_emulated, prelude::*};
+use weir_tests::{
+    bpf::{Foreign, Placement, Verdict},
+    harness::is_emulated,
+    prelude::*,
+};
 
 use super::{
     call_weir,
@@ -32,6 +40,7 @@ pub fn cases() -> Vec<Case> {
         case!(a_vm_is_queued_on_its_tap_with_no_word_from_its_runtime).host_only(),
         case!(netfilter_still_denies_what_is_queued_in_the_pod).host_only(),
         case!(a_clsact_that_weir_has_only_joined_stays).host_only(),
+        case!(a_filter_that_moves_charges_nothing_twice).host_only().exclusive(),
     ]
 }
 
@@ -204,6 +213,62 @@ fn a_clsact_that_weir_has_only_joined_stays() -> Result<()> {
     ensure!(settings()?.iter().all(|it| !it.filters.is_empty()), "{:?}", settings()?);
     call_weir(&node, "DEL", &pod, &["eth0"])?;
     ensure!(settings()? == before, "{:?}", settings()?);
+    Ok(())
+}
+
+/// While `pod_in` moves it runs twice. A frame that is not IP has its tag in the hash, as every
+/// packet has that release 0.1.0 has queued, and the second run must still find it.
+fn a_filter_that_moves_charges_nothing_twice() -> Result<()> {
+    let node = Node::new()?;
+    node.start_agent_with(Agent::default().without_tcx())?;
+    let Wired { pod, outer, .. } =
+        Wired::new(&node, Pod::new("web")?.ingress("1G"), Kind::Veth, 1)?;
+    pod.tc("qdisc add dev eth0 clsact")?;
+    call_weir(&node, "ADD", &pod, &["eth0"])?;
+    let host = node.open()?;
+    let host_end = link::by_name(&host.netlink()?, &outer)?.context("no host end")?.index;
+    let socket = PacketSocket::open(&host)?;
+    let mut frame = [0xff; 60];
+    // The type that IEEE 802 keeps for experiments.
+    frame[12..14].copy_from_slice(&[0x88, 0xb5]);
+
+    let moves_to = |priority: &str| {
+        resync(&node, &pod)?;
+        let filters = pod.tc("filter show dev eth0 ingress")?;
+        let is_there = |line: &str| line.contains("weir_pod_in") && line.contains(priority);
+        ensure!(filters.lines().any(is_there), "{filters}");
+        Ok(())
+    };
+    let moves = || {
+        for _ in 0..40 {
+            let program = Foreign::new(Verdict::Next)?;
+            let neighbour =
+                program.attach(&pod, "eth0", TcAttachType::Ingress, Placement::Filter)?;
+            moves_to("pref 1 ")?;
+            pod.enter(|| {
+                drop(neighbour);
+                Ok(())
+            })?;
+            moves_to("pref 22341 ")?;
+        }
+        anyhow::Ok(())
+    };
+    thread::scope(|scope| {
+        let moving = scope.spawn(moves);
+        for _ in (0..2_000_000).take_while(|_| !moving.is_finished()) {
+            socket.send(host_end, &frame);
+        }
+        moving.join().expect("the moves do not panic")
+    })?;
+    let ingress = resync(&node, &pod)?.ingress;
+    ensure!(ingress.traffic.packets > 1000, "{ingress:?}");
+    // A few packets with no tag would have got the pod a queue of its own.
+    let links = pod.link_names()?;
+    ensure!(!links.iter().any(|it| it.starts_with("weirq")), "{links:?}");
+    ensure!(
+        ingress.degraded.is_none() && ingress.traffic.dropped_packets.policed == 0,
+        "{ingress:?}"
+    );
     Ok(())
 }
 
