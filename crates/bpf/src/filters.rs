@@ -55,16 +55,21 @@ pub fn belongs_on_pacer(point: &HookPoint<'_>) -> Result<bool> {
 
 /// Whether the stub runs once on `clsact`, and in its place.
 pub fn is_attached(point: &HookPoint<'_>) -> Result<bool> {
-    let filters = list(point, point.side.into())?;
-    let index = filters.iter().position(|filter| filter.name == name(point));
-    Ok(index.is_some_and(|index| point.position.is_at(index, filters.len()))
-        && filters.iter().filter(|filter| runs(filter, point.hook)).count() == 1)
+    Ok(is_in_place(point, &list(point, point.side.into())?))
 }
 
-/// Whether a stub that runs first has another priority than it would be given now.
-pub fn has_stale_priority(point: &HookPoint<'_>) -> Result<bool> {
+/// Whether a stub that belongs first is out of its place, or has another priority than it
+/// would be given now.
+pub fn may_move(point: &HookPoint<'_>) -> Result<bool> {
     let filters = list(point, point.side.into())?;
-    Ok(filters.first().map(|filter| filter.priority) != priority_ahead_of(&filters))
+    Ok(!is_in_place(point, &filters)
+        || filters.first().map(|filter| filter.priority) != priority_ahead_of(&filters))
+}
+
+fn is_in_place(point: &HookPoint<'_>, filters: &[Filter]) -> bool {
+    let index = filters.iter().position(|filter| filter.name == name(point));
+    index.is_some_and(|index| point.position.is_at(index, filters.len()))
+        && filters.iter().filter(|filter| runs(filter, point.hook)).count() == 1
 }
 
 pub fn attach(point: &HookPoint<'_>, stub: impl Fn() -> io::Result<OwnedFd>) -> Result<Attached> {

@@ -120,8 +120,10 @@ impl Hooks {
     /// Whether [`Self::attach`] may move a stub that belongs first, which then runs twice
     /// for a moment.
     pub fn may_move(&self, point: &HookPoint<'_>) -> Result<bool> {
-        Ok(!self.is_attached(point)?
-            || (self.method == AttachMethod::Clsact && filters::has_stale_priority(point)?))
+        match self.method {
+            AttachMethod::Tcx => Ok(!self.is_attached(point)?),
+            AttachMethod::Clsact => filters::may_move(point),
+        }
     }
 
     fn start_watching(&self, point: &HookPoint<'_>, info: LinkInfo) {
