@@ -65,12 +65,12 @@ impl Escapes {
         for direction in Direction::BOTH {
             let (limit, (passed, counters)) =
                 (&entry.shapers[direction as usize], &counted[direction as usize]);
-            let packets = dropped_behind_links(direction, entry.flags, counters);
-            let dropped =
-                Volume { packets, bytes: packets * u64::from(endpoint.link.mtu + wire::ETHERNET) };
             if !limit.is_limited() {
                 continue;
             }
+            let packets = dropped_behind_links(direction, entry.flags, counters);
+            let dropped =
+                Volume { packets, bytes: packets * u64::from(endpoint.link.mtu + wire::ETHERNET) };
             let sample =
                 Sample { at: Instant::now(), link: links[direction], seen: *passed + dropped };
             let audit = &mut self.audits[direction];
