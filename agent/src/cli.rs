@@ -14,7 +14,7 @@ use crate::{
 
 /// Weir's node agent: shapes, counts and fails over pod traffic in eBPF.
 #[derive(Debug, Parser)]
-#[command(name = "weir-agent", version)]
+#[command(name = "weir-agent", version, after_help = "Example:\n  weir-agent run")]
 pub struct Cli {
     /// What to log, such as `debug`, or `info,weir_ebpf=debug` for the kernel programs' drops
     #[arg(long, env = "WEIR_LOG", default_value = "info", global = true, value_name = "FILTER")]
@@ -26,12 +26,16 @@ pub struct Cli {
 #[derive(Debug, Subcommand)]
 enum Command {
     /// Serve this node until stopped. Traffic and limits carry on without the agent.
+    #[command(after_help = "Example:\n  weir-agent run --config /etc/weir/config.yaml")]
     Run(RunArgs),
     /// Put the plugin on this node, and chain it behind the primary CNI
+    #[command(after_help = "Example:\n  weir-agent install --cni-conf-dir /etc/cni/net.d")]
     Install(InstallArgs),
     /// Restore the CNI config, and free running pods of Weir's programs and qdiscs
+    #[command(after_help = "Example:\n  weir-agent uninstall --check")]
     Uninstall(UninstallArgs),
     /// Try Weir's programs on this kernel without changing anything, and say which features they would use
+    #[command(after_help = "Example:\n  weir-agent probe")]
     Probe,
     /// For the Helm chart's hooks
     #[command(subcommand, hide = true)]

@@ -40,12 +40,14 @@ use weir_api::{
     names::{AttachmentId, ContainerId, UplinkName},
     paths::RunDir,
     protocol::{Refusal, RefusalKind, Target, UplinkGrant},
-    rate::PerDirection,
     record::Record,
+    text::Printable,
 };
 use weir_policy::{
-    limits::{self, Override, Plan},
-    uplinks::desired_uplinks,
+    keys,
+    limits::{self, Plan},
+    sharing::shared_links,
+    uplinks::{desired_uplinks, drained_links},
 };
 use weir_wiring::{presence::Presence, teardown};
 
@@ -53,10 +55,10 @@ use self::{
     adoption::Adoption,
     backend::{Backend, Job},
     cluster::{ClusterFile, ClusterState},
-    commands::{Command, Reply},
+    commands::{Command, OverrideChange, Reply},
     config::ConfigFile,
     entry::{Entry, Progress},
-    overrides::Overrides,
+    overrides::{BootClock, Overrides},
     queue::{Cause, WorkQueue},
     records::{Records, Scan},
     unmanaged::Unmanaged,
@@ -66,7 +68,7 @@ use crate::{
         apply::{Applied, condition_of},
         takeover::Takeover,
     },
-    bond,
+    bond::{self, drains::Drains, manager::DrainChange},
     status::{
         attachments::AttachmentSnapshot,
         store::{Readiness, Settings, StatusStore},
@@ -75,7 +77,7 @@ use crate::{
 };
 
 /// The files in the run dir that the agent writes for itself.
-pub const FILES: [&str; 3] = [Overrides::FILE, ClusterFile::FILE, Takeover::FILE];
+pub const FILES: [&str; 4] = [Overrides::FILE, ClusterFile::FILE, Takeover::FILE, Drains::FILE];
 
 /// How often the node config and the records' folder are looked at.
 const TICK: Duration = Duration::from_millis(500);
@@ -127,7 +129,7 @@ impl<B: Backend> Controller<B> {
     ) -> Self {
         let controller = Self {
             records: Records::new(run_dir.clone()),
-            overrides: Overrides::load(&run_dir),
+            overrides: Overrides::load(&run_dir, BootClock::read(now)),
             adoption: Adoption::default(),
             unmanaged: Unmanaged::default(),
             entries: BTreeMap::new(),
@@ -209,8 +211,8 @@ impl<B: Backend> Controller<B> {
                 self.dels.entry(id).or_default().push(reply);
                 self.queue.push(id, Cause::Delete, now);
             }
-            Command::Override { target, limits, reply } => {
-                drop(reply.send(self.set_override(&target, limits, now)))
+            Command::Override { target, change, reply } => {
+                drop(reply.send(self.set_override(&target, change, now)))
             }
             Command::Bypass(on, reply) => {
                 warn!(on, "bypass changed");
@@ -221,6 +223,9 @@ impl<B: Backend> Controller<B> {
             }
             Command::Failover { target, to, reply } => {
                 drop(reply.send(self.fail_over(&target, to.as_deref())))
+            }
+            Command::Drain { target, link, change, reply } => {
+                drop(reply.send(self.drain(&target, &link, change)))
             }
             Command::NeedsQueue(slot) => {
                 if let Some(id) =
@@ -236,10 +241,12 @@ impl<B: Backend> Controller<B> {
                     }
                 }
                 self.sync_uplinks(now);
+                self.sync_pools(now);
             }
             Command::Cluster(latest) => {
                 let Some(cluster) = lock(&latest).take() else { return };
                 self.cluster.replace(cluster, self.entries.values().map(|entry| &entry.record));
+                self.sync_drains();
                 self.replan(now);
             }
         }
@@ -266,16 +273,12 @@ impl<B: Backend> Controller<B> {
     fn set_override(
         &mut self,
         target: &Target,
-        limits: Option<Override>,
+        change: OverrideChange,
         now: Instant,
     ) -> Result<Vec<AttachmentId>, Refusal> {
         let ids: Vec<_> =
             targets::interfaces(self.served(), target)?.into_iter().map(Record::id).collect();
-        let change = |chosen: &mut Override| match limits {
-            Some(limits) => *chosen = PerDirection::from_fn(|it| limits[it].or(chosen[it])),
-            None => *chosen = Override::default(),
-        };
-        self.overrides.change(&ids, change).map_err(Refusal::failed)?;
+        self.overrides.change(&ids, change, now).map_err(Refusal::failed)?;
         info!(pod = %target.pod, "limits changed by weirctl");
         for id in &ids {
             self.reconcile(*id, Cause::Change, now)?;
@@ -312,6 +315,41 @@ impl<B: Backend> Controller<B> {
         Ok(BondListing { bonds })
     }
 
+    fn drain(
+        &mut self,
+        target: &BondTarget,
+        link: &str,
+        change: DrainChange,
+    ) -> Result<BondListing, Refusal> {
+        let mut bonds = Vec::new();
+        match target {
+            BondTarget::Uplink(name) => bonds.push(self.backend.drain_uplink(name, link, change)?),
+            BondTarget::Pod(target) => {
+                let served = self.entries.values().filter(|it| it.is_served()).map(|it| &it.record);
+                let records = targets::interfaces(served, target)?;
+                let mut refusal = None;
+                // A MAC or a PCI address picks no bond beforehand.
+                for record in targets::own_bonds(&records, &target.pod, Some(link))? {
+                    match self.backend.drain(record, link, change) {
+                        Ok(bond) => bonds.push(bond),
+                        Err(error) => refusal = Some(error),
+                    }
+                }
+                if let Some(refusal) = refusal.filter(|_| bonds.is_empty()) {
+                    return Err(refusal);
+                }
+            }
+        }
+        info!(link = %Printable(link), ?change, "drains changed by weirctl");
+        Ok(BondListing { bonds })
+    }
+
+    fn sync_drains(&mut self) {
+        if let Err(error) = self.backend.sync_drains(&drained_links(&self.cluster.current().node)) {
+            warn!("cannot drain the Node's links: {error:#}");
+        }
+    }
+
     fn served(&self) -> impl Iterator<Item = &Record> {
         self.entries.values().filter(|entry| entry.is_served()).map(|entry| &entry.record)
     }
@@ -319,21 +357,31 @@ impl<B: Backend> Controller<B> {
     /// Looks at the inputs that send no command.
     fn tick(&mut self, now: Instant) {
         self.next_tick = now + TICK;
+        if self.overrides.expire(now) {
+            self.replan(now);
+        }
         self.reload_config(now);
         self.scan_records(now);
+        self.sync_drains();
         self.sync_uplinks(now);
+        self.sync_pools(now);
         self.adopt(now);
         self.publish_settings();
     }
 
     fn reload_config(&mut self, now: Instant) {
-        if self.config.reload() {
+        let has_changed = self.config.reload();
+        if let Err(error) = self.backend.set_peer_groups(&self.config.current().peer_groups) {
+            warn!("cannot set the peer groups: {error:#}");
+        }
+        if has_changed {
             self.replan(now);
         }
     }
 
     /// Queues the attachments whose limits have changed.
     fn replan(&mut self, now: Instant) {
+        self.sync_pools(now);
         for (id, entry) in &self.entries {
             if entry.is_served() && entry.plan.as_ref() != Some(&self.plan(&entry.record)) {
                 self.queue.push(*id, Cause::Change, now);
@@ -398,6 +446,18 @@ impl<B: Backend> Controller<B> {
         match self.backend.sync_uplinks(desired) {
             Ok(repairs) => self.status.counters.note_repairs("an uplink", &repairs),
             Err(error) => warn!("cannot keep the uplinks: {error:#}"),
+        }
+    }
+
+    /// Which pools an attachment is in is not part of its plan, so a change queues them all.
+    fn sync_pools(&mut self, now: Instant) {
+        let shared = shared_links(self.config.current(), self.cluster.current());
+        let synced = self.backend.sync_pools(shared);
+        self.status.counters.note_repairs("a shared link", &synced.repairs);
+        if synced.has_changed {
+            for (id, entry) in self.entries.iter().filter(|(_, entry)| entry.is_served()) {
+                self.queue.push(*id, Cause::Change, entry.earliest_pass(now));
+            }
         }
     }
 
@@ -478,7 +538,7 @@ impl<B: Backend> Controller<B> {
         applied: Applied,
         now: Instant,
     ) -> Result<(), Condition> {
-        let Applied { conditions, should_retry, is_partial, drain_time, .. } = applied;
+        let Applied { conditions, should_retry, is_partial, drain_time, pooling, .. } = applied;
         let id = record.id();
         let failure = conditions.iter().find(|condition| condition.direction.is_none()).cloned();
         self.requeue(id, !should_retry, now);
@@ -506,6 +566,7 @@ impl<B: Backend> Controller<B> {
                     record,
                     self.backend.slot(id),
                     &plan,
+                    pooling,
                     conditions,
                 ));
             }
@@ -585,16 +646,28 @@ impl<B: Backend> Controller<B> {
     }
 
     fn publish_settings(&self) {
-        let (mode, invalid) = limits::mode(self.config.current(), self.cluster.current());
+        let (mode, mut invalid) = limits::mode(self.config.current(), self.cluster.current());
+        invalid.extend(shared_links(self.config.current(), self.cluster.current()).invalid);
         let mut conditions: Vec<_> = invalid
             .into_iter()
             .map(|it| Condition::new(Reason::InvalidNodeAnnotation, it))
             .collect();
+        let stray = keys::Object::Node.stray_keys(&self.cluster.current().node);
+        conditions.extend(stray.iter().map(|it| Condition::new(Reason::UnknownAnnotation, it)));
+        for (name, problem) in &self.cluster.current().invalid_policies {
+            let outcome = match self.cluster.current().policies.contains_key(name) {
+                true => "its last good version stays in force",
+                false => "it is not in force",
+            };
+            let message = format!("the policy {name} is refused: {problem}; {outcome}");
+            conditions.push(Condition::new(Reason::InvalidPolicy, message));
+        }
         conditions.extend(self.config.condition());
         conditions.extend(self.records.conditions());
         self.status.set_settings(Settings {
             mode,
             config: self.config.current().clone(),
+            config_sha256: self.config.sha256(),
             conditions,
         });
     }

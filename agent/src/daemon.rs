@@ -6,7 +6,7 @@ use std::{
     env,
     net::{AddrParseError, SocketAddr},
     path::PathBuf,
-    sync::Arc,
+    sync::{Arc, Mutex},
     time::Instant,
 };
 
@@ -18,13 +18,20 @@ use tokio::{
     sync::SetOnce,
 };
 use tracing::{info, warn};
-use weir_api::store::{self, AgentDirs};
-use weir_bpf::{Datapath, Features};
+use weir_api::{
+    status::Pacer,
+    store::{self, AgentDirs},
+};
+use weir_bpf::{AnnouncementMap, Datapath, Features, FloodLists, PoolMaps};
+use weir_net::netlink::Netlink;
 use weir_policy::cluster::Cluster;
 
 use crate::{
     attachment::drift,
-    bond::{failover::Failover, manager::BondManager},
+    bond::{
+        drains::Drains, failover::Failover, flooder::Flooder, manager::BondManager,
+        port::PortOutputs,
+    },
     controller::{
         Controller,
         cluster::ClusterState,
@@ -38,6 +45,7 @@ use crate::{
     k8s::{KubeArgs, Watch},
     lock::InstanceLock,
     server::{http, service::Service, socket},
+    sharing::htb_rates::HtbRates,
     status::{bonds::BondStatusStore, reader::StatusReader, store::StatusStore},
     supervisor::Supervisor,
 };
@@ -134,18 +142,29 @@ async fn start(args: RunArgs, supervisor: &Supervisor) -> Result<()> {
     let reader = Arc::new(reader);
     let failover =
         Failover::start(supervisor, datapath.bonds.arrays, rings.carriers, tracer, &bond_status)?;
-    let (tcx, bonds) = (
-        datapath.hooks.watch.clone(),
-        BondManager::new(datapath.bonds.arrays, failover, bond_status),
-    );
-    let node = Node::new(datapath, bonds, status.link_counters.clone(), &dirs)?;
+    let flooder = Flooder::new(datapath.bonds.arrays, FloodLists::open(&dirs.bpf())?);
+    supervisor.spawn_thread("flooder", move || flooder.run(rings.deferred))?;
+    let outputs = PortOutputs {
+        arrays: datapath.bonds.arrays,
+        announcements: Arc::new(Mutex::new(AnnouncementMap::open(&dirs.bpf())?)),
+        status: bond_status,
+    };
+    let bonds = BondManager::new(outputs, failover, Drains::load(&dirs.run()));
+    let tcx = datapath.hooks.watch.clone();
+    let htb_rates = HtbRates::default();
+    if pacer == Pacer::Htb {
+        let (rates, maps, host) =
+            (htb_rates.clone(), PoolMaps::open(&dirs.bpf())?, Netlink::open()?);
+        supervisor.spawn_thread("htb rates", move || rates.run(maps, &host))?;
+    }
+    let node = Node::new(datapath, bonds, htb_rates, &status, &dirs)?;
 
     let (controller, commands) = ControllerHandle::new();
     let node_name = connection.as_ref().map(|connection| connection.node_name());
     let cluster = ClusterState::load(&dirs.run(), node_name, Instant::now());
     let watch = connection.map(|connection| {
         let saved = Cluster::clone(cluster.current());
-        Watch::start(supervisor, connection, saved, dirs.run(), status.clone(), controller.clone())
+        Watch::start(supervisor, connection, saved, &dirs, status.clone(), controller.clone())
     });
     let (watcher, handle) = (drift::DriftWatcher::open(tcx), controller.clone());
     supervisor.spawn_thread("drift watcher", move || {

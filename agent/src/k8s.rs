@@ -8,6 +8,7 @@ mod event_limiter;
 mod events;
 mod lookup;
 mod object;
+pub mod resources;
 mod taint;
 mod watch;
 
@@ -19,7 +20,8 @@ use weir_policy::cluster::Cluster;
 pub use self::client::{Connection, KubeArgs};
 use self::{cache::SharedCache, lookup::Lookup, object::Kind, watch::Reflector};
 use crate::{
-    controller::commands::ControllerHandle, status::store::StatusStore, supervisor::Supervisor,
+    controller::commands::ControllerHandle, dirs::Dirs, status::store::StatusStore,
+    supervisor::Supervisor,
 };
 
 /// The running watch.
@@ -37,7 +39,7 @@ impl Watch {
         supervisor: &Supervisor,
         connection: Connection,
         saved: Cluster,
-        run_dir: RunDir,
+        dirs: &Dirs,
         status: Arc<StatusStore>,
         controller: ControllerHandle,
     ) -> Self {
@@ -50,12 +52,16 @@ impl Watch {
         }
         let events = events::report(api.clone(), status.clone(), cache.subscribe());
         supervisor.spawn_task("Event sender", events);
+        let marker = resources::marker(&dirs.state_dir);
+        let resources =
+            resources::advertise(api.clone(), status.clone(), cache.subscribe(), marker);
+        supervisor.spawn_task("resource advertiser", resources);
         if let Some(key) = startup_taint {
             // This one is meant to end.
             tokio::spawn(taint::remove_when_ready(api.clone(), key, status, cache.subscribe()));
         }
 
-        Self { lookup: Arc::new(Lookup::new(api, cache.clone())), cache, run_dir }
+        Self { lookup: Arc::new(Lookup::new(api, cache.clone())), cache, run_dir: dirs.run() }
     }
 
     /// Holds up a request of an ADD until the controller has been told of the pod

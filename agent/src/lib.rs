@@ -1,6 +1,6 @@
 //! Weir's node agent. Its layers import one way only:
 //!
-//! `cli → daemon → {server, k8s, install} → controller → {attachment, bond} → status`
+//! `cli → daemon → {server, install} → k8s → controller → sharing → {attachment, bond} → status`
 //!
 //! The remaining modules are small helpers that any layer may use.
 
@@ -16,6 +16,7 @@ mod lock;
 #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
 mod resolver;
 mod server;
+mod sharing;
 mod status;
 mod supervisor;
 mod sync;

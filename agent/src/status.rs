@@ -6,5 +6,6 @@ pub mod bonds;
 pub mod counters;
 pub mod events;
 pub mod link_counters;
+pub mod pools;
 pub mod reader;
 pub mod store;

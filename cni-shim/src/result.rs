@@ -8,10 +8,7 @@ use weir_api::json::{Object, Result, Value};
 use weir_net::{link::Link, route::Route};
 use weir_wiring::addressing::{Addressing, Ip};
 
-use crate::{
-    error::{self, Code},
-    version::Version,
-};
+use crate::version::Version;
 
 pub const MAX_ADDRESSES: usize = 256;
 pub const MAX_ROUTES: usize = 4096;
@@ -86,12 +83,12 @@ pub struct Outcome<'a> {
 }
 
 impl Outcome<'_> {
-    pub fn render(&self, version: Version) -> error::Result<String> {
+    pub fn render(&self, version: Version) -> String {
         let mut result =
-            if version < Version::V0_3_0 { self.by_family(version)? } else { self.lists(version) };
+            if version < Version::V0_3_0 { self.by_family(version) } else { self.lists(version) };
         result["cniVersion"] = version.as_str().into();
         result["dns"] = self.allocation.dns.clone().unwrap_or_else(|| json!({}));
-        Ok(without_nulls(result).to_string())
+        without_nulls(result).to_string()
     }
 
     fn lists(&self, version: Version) -> Json {
@@ -117,22 +114,16 @@ impl Outcome<'_> {
         json!({"interfaces": interfaces, "ips": ips, "routes": routes})
     }
 
-    /// Before 0.3.0 a result has one address of each family, and no interfaces.
-    fn by_family(&self, version: Version) -> error::Result<Json> {
+    /// Before 0.3.0 a result has at most one address of each family, and no interfaces.
+    fn by_family(&self, version: Version) -> Json {
         let Addressing { ips, routes } = &self.allocation.addressing;
-        if ips.is_empty() {
-            return Err(Code::VERSION.because(format_args!(
-                "cniVersion: a {} result needs an address; set ipam, or use 0.3.0 or later",
-                version.as_str()
-            )));
-        }
         let family = |v4: bool| {
             let ip = ips.iter().find(|ip| ip.address.addr().is_ipv4() == v4)?;
             let routes = routes.iter().filter(|route| route.destination.addr().is_ipv4() == v4);
             let routes = list(routes.map(|route| render_route(route, version)));
             Some(json!({"ip": ip.address, "gateway": ip.gateway, "routes": routes}))
         };
-        Ok(json!({"ip4": family(true), "ip6": family(false)}))
+        json!({"ip4": family(true), "ip6": family(false)})
     }
 }
 

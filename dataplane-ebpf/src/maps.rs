@@ -11,9 +11,11 @@ use aya_ebpf::{
 };
 use weir_dataplane::{
     Direction,
+    controls::Controls,
     maps::{
-        Attachment, Counters, DropReason, Dropped, Hook, MAX_ATTACHMENTS, MAX_SUBNETS, Owner, Slot,
-        Subnet, Volume,
+        Attachment, Counters, DropReason, Dropped, Hook, MAX_ATTACHMENTS, MAX_PEER_GROUPS,
+        MAX_PEER_SUBNETS, MAX_SUBNETS, OptionalCounters, Owner, PeerGroupName, Peers, Slot, Subnet,
+        Volume,
     },
     shaper::{Flows, State},
     steering::Windows,
@@ -47,6 +49,16 @@ static FLOWS: HashMap<u32, Flows> = HashMap::pinned(2 * MAX_ATTACHMENTS, BPF_F_N
 static WINDOWS: HashMap<Slot, Windows> = HashMap::pinned(MAX_ATTACHMENTS, BPF_F_NO_PREALLOC);
 #[map]
 static UNSHAPED: LpmTrie<Subnet, u8> = LpmTrie::pinned(MAX_SUBNETS, BPF_F_NO_PREALLOC);
+#[map]
+static CONTROLS: HashMap<u32, Controls> = HashMap::pinned(2 * MAX_ATTACHMENTS, BPF_F_NO_PREALLOC);
+#[map]
+static OPTIONAL_COUNTERS: PerCpuHashMap<Slot, [OptionalCounters; 2]> =
+    PerCpuHashMap::pinned(MAX_ATTACHMENTS, BPF_F_NO_PREALLOC);
+/// With room for the old subnets beside the new ones.
+#[map]
+static PEER_GROUPS: LpmTrie<Subnet, u8> = LpmTrie::pinned(2 * MAX_PEER_SUBNETS, BPF_F_NO_PREALLOC);
+#[map]
+static PEER_GROUP_NAMES: Array<PeerGroupName> = Array::pinned(MAX_PEER_GROUPS as u32 + 1, 0);
 /// The smallest size that is a whole number of pages on every architecture.
 #[map]
 static WAKEUPS: RingBuf = RingBuf::pinned(64 << 10, 0);
@@ -113,9 +125,34 @@ pub fn count(slot: Slot, direction: Direction, change: impl FnOnce(&mut Counters
     }
 }
 
+/// The same for those that only some attachments have.
+#[inline(always)]
+pub fn count_optional(
+    slot: Slot,
+    direction: Direction,
+    change: impl FnOnce(&mut OptionalCounters),
+) {
+    if let Some(counters) = OPTIONAL_COUNTERS.get_ptr_mut(slot) {
+        // SAFETY: as in `count`.
+        change(unsafe { &mut (*counters)[direction as usize] });
+    }
+}
+
+#[inline(always)]
+pub fn controls(slot: Slot, direction: Direction) -> Option<&'static Controls> {
+    // SAFETY: as in `flows`.
+    unsafe { CONTROLS.get(slot.shaper(direction)) }
+}
+
+/// 0 for a peer in none.
+#[inline(always)]
+pub fn peer_group(peer: Subnet) -> usize {
+    PEER_GROUPS.get(Key::new(Subnet::FIXED_BITS + 128, peer)).map_or(0, |group| (*group).into())
+}
+
 #[inline(always)]
 pub fn is_unshaped(peer: Subnet) -> bool {
-    UNSHAPED.get(Key::new(Subnet::FIXED_BITS + 128, peer)).is_some()
+    UNSHAPED.get(Key::new(Subnet::FIXED_BITS + 128, peer)) == Some(&(Peers::Exempt as u8))
 }
 
 /// A full ring loses nothing: the agent also finds the need when it next

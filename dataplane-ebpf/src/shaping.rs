@@ -4,15 +4,16 @@
 use aya_ebpf::{Global, macros::classifier, programs::TcContext};
 use weir_dataplane::{
     Direction,
-    maps::{Attachment, DropReason, Flags, Slot, Subnet, class},
+    maps::{Attachment, DropReason, Flags, Slot, class},
     shaper::{Pacer, Release, ShaperConfig, tag},
     time::Instant,
     wire::{Network, Size},
 };
 
 use crate::{
-    maps,
-    queueing::{self, Outcome},
+    bond, controls, maps, peers,
+    queueing::{self, Job, Outcome, Scope, Shaper},
+    sharing::{self, Seen, locality},
     skb::{self, DROP, NEXT, Skb},
     steering,
 };
@@ -39,8 +40,11 @@ pub fn weir_pod_out(ctx: TcContext) -> i32 {
         return NEXT;
     }
     let has_host_in = context.has(Flags::HOST_IN);
+    if !has_host_in && !context.control(Flags::EGRESS_CONTROLS) {
+        return DROP;
+    }
     let passes = match context.config().pacer {
-        Pacer::NONE => !context.is_limited() || context.police(),
+        Pacer::NONE => context.police(context.scope(), DropReason::Policed),
         _ => context.pace(has_host_in),
     };
     if !passes {
@@ -59,6 +63,9 @@ pub fn weir_pod_out(ctx: TcContext) -> i32 {
 #[classifier]
 pub fn weir_host_in(ctx: TcContext) -> i32 {
     let Some(context) = PacketContext::new(&ctx, Direction::Egress) else { return NEXT };
+    if context.has(Flags::HOST_IN) && !context.control(Flags::EGRESS_CONTROLS) {
+        return DROP;
+    }
     if context.config().is_limited() && !context.hold_egress_at_host() {
         return DROP;
     }
@@ -75,8 +82,18 @@ pub fn weir_host_in(ctx: TcContext) -> i32 {
 #[classifier]
 pub fn weir_host_out(ctx: TcContext) -> i32 {
     let Some(context) = PacketContext::new(&ctx, Direction::Ingress) else { return NEXT };
+    if bond::is_tick(context.skb) {
+        return NEXT;
+    }
+    if !context.control(Flags::INGRESS_CONTROLS_AT_HOST) {
+        return DROP;
+    }
+    if context.has(Flags::LINK) {
+        locality::learn(context.skb, context.slot);
+    }
     if context.config().is_limited() && !context.has(Flags::HOST_OUT) {
-        return if !context.is_limited() || context.police_ahead_of_queue() { NEXT } else { DROP };
+        let is_limited = context.scope().has(Scope::LIMIT);
+        return if !is_limited || context.police_ahead_of_queue() { NEXT } else { DROP };
     }
     if context.config().pacer == Pacer::NONE {
         return NEXT;
@@ -213,80 +230,136 @@ impl PacketContext {
         &self.attachment.shapers[self.direction as usize]
     }
 
+    /// Applies the controls if `flag` says that this hook does. False means drop it.
     #[inline(always)]
-    fn is_limited(&self) -> bool {
-        self.config().is_limited() && !self.is_exempt()
+    fn control(&self, flag: Flags) -> bool {
+        !self.has(flag) || controls::apply(self.skb, self.slot, self.direction, self.size.segments)
+    }
+
+    /// The clocks that the packet pays.
+    #[inline(always)]
+    fn scope(&self) -> Scope {
+        if self.has(Flags::pools(self.direction)) {
+            sharing::scope(self.skb, self.slot, self.direction, self.direction)
+        } else if self.config().is_limited() && !self.is_exempt() {
+            Scope::LIMIT
+        } else {
+            Scope::NONE
+        }
     }
 
     /// Whether no limit applies to the packet's peer.
     #[inline(always)]
     fn is_exempt(&self) -> bool {
-        maps::bypassed() || self.has(Flags::UNSHAPED) && self.peer().is_some_and(maps::is_unshaped)
+        maps::bypassed()
+            || self.has(Flags::UNSHAPED) && peers::is_unshaped(self.skb, self.slot, self.direction)
     }
 
     /// For a packet that the pod sends.
     #[inline(always)]
     fn steer(&self) {
-        let is_limited = self.attachment.shapers[Direction::Ingress as usize].is_limited();
-        steering::steer(self.skb, self.slot, !is_limited || self.is_exempt());
-    }
-
-    #[inline(always)]
-    fn peer(&self) -> Option<Subnet> {
-        let is_destination = u32::from(self.direction == Direction::Egress);
-        let (ip_version, address) = match self.skb.network() {
-            Network::Ipv4 => {
-                let [a, b, c, d] = self.skb.network_bytes(12 + 4 * is_destination)?;
-                (4, [a, b, c, d, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0])
-            }
-            Network::Ipv6 => (6, self.skb.network_bytes(8 + 16 * is_destination)?),
-            Network::Other => return None,
-        };
-        Some(Subnet { slot: self.slot, ip_version, address })
+        let mut clock = Scope::NONE;
+        if self.has(Flags::pools(Direction::Ingress)) {
+            let scope = sharing::scope(self.skb, self.slot, Direction::Ingress, self.direction);
+            let mut job = Job::new(self.slot, Direction::Ingress, self.size, scope);
+            clock = sharing::prepare(&mut job, Seen::Elsewhere);
+        } else if self.attachment.shapers[Direction::Ingress as usize].is_limited()
+            && !self.is_exempt()
+        {
+            clock = Scope::LIMIT;
+        }
+        if clock != Scope::NONE
+            && let Some(shaper) = sharing::shaper(self.slot, Direction::Ingress, clock)
+        {
+            return steering::steer(self.skb, self.slot, shaper);
+        }
+        steering::leave_alone(self.skb, self.slot);
     }
 
     /// Readies a packet for the pacer behind this hook. False means drop it.
     #[inline(always)]
     fn pace(&self, is_reported: bool) -> bool {
-        if !self.is_limited() {
+        let scope = self.scope();
+        if scope == Scope::NONE {
             self.send_now(class::DIRECT);
             return true;
         }
-        self.queue(is_reported)
+        self.queue(scope, is_reported)
     }
 
-    /// Asks the shaper, and passes its verdict on to the pacer.
+    /// Asks the shapers, and passes their verdict on to the pacer.
     #[inline(always)]
-    fn queue(&self, is_reported: bool) -> bool {
-        let Some(state) = maps::state(self.slot, self.direction) else { return true };
-        let release = match self.config().pacer {
+    fn queue(&self, scope: Scope, is_reported: bool) -> bool {
+        let mut job = Job::new(self.slot, self.direction, self.size, scope);
+        job.release = match self.config().pacer {
             Pacer::FQ => Release::OnTime,
             _ if is_reported => Release::Reported,
             _ => Release::Estimated,
         };
-        let nanos = skb::monotonic_nanos();
-        let now = Instant::from_nanos(nanos);
-        if self.config().admit_idle(state, self.size.bytes, release, now) {
-            // Of packets that skip the pacer, steering must see only the answer to a handshake.
-            if self.direction == Direction::Ingress && state.awaits_handshake(now) {
-                steering::receive(self.skb, self.slot, nanos);
-            }
-            // `fq` keeps order only among packets of one hash.
-            if release == Release::OnTime {
-                self.skb.flow_hash();
-            }
-            self.send_now(class::DIRECT);
-            return true;
-        }
-        match queueing::decide(self.skb, self.slot, self.direction, self.size, release, nanos) {
+        let (outcome, class) = if scope.has_pool() {
+            // With no agent to set their rates, the shares' classes are of no use. The limit's is.
+            let is_stale = job.release != Release::OnTime && sharing::is_htb_stale(job.nanos);
+            let outcome = self.share(
+                &mut job,
+                is_reported,
+                #[inline(always)]
+                |slowest, shaper, job| {
+                    if is_stale && slowest != Scope::LIMIT {
+                        return queueing::police(shaper, job, DropReason::Policed);
+                    }
+                    queueing::decide(self.skb, shaper, job, self.direction)
+                },
+            );
+            let has_limit = !self.has(Flags::pools_only(self.direction));
+            (outcome, if is_stale { class::BULK } else { job.scope.class(has_limit) })
+        } else {
+            let Some(state) = maps::state(self.slot, self.direction) else { return true };
+            let shaper = Shaper { config: self.config(), state };
+            (queueing::decide(self.skb, shaper, &job, self.direction), class::BULK)
+        };
+        match outcome {
             Outcome::DROPPED => return false,
+            Outcome::DIRECT => {
+                // `fq` keeps order only among packets of one hash.
+                if job.release == Release::OnTime {
+                    self.skb.flow_hash();
+                }
+                self.send_now(class::DIRECT);
+            }
+            Outcome::SPARSE if class == class::EXEMPT => self.send_now(class::DIRECT),
             Outcome::SPARSE => self.send_now(class::SPARSE),
             bulk => {
-                self.skb.set_departure(nanos + bulk.wait_nanos());
-                self.set_class(class::BULK);
+                self.skb.set_departure(job.nanos + bulk.wait_nanos());
+                self.set_class(class);
             }
         }
         true
+    }
+
+    /// Has the slowest of the job's clocks `decide`, and charges the others. `is_reported` says
+    /// whether `host_in` comes behind the queue.
+    #[inline(always)]
+    fn share(
+        &self,
+        job: &mut Job,
+        is_reported: bool,
+        decide: impl FnOnce(Scope, Shaper, &Job) -> Outcome,
+    ) -> Outcome {
+        let seen = match self.direction {
+            Direction::Ingress => Seen::OnArrival,
+            Direction::Egress if is_reported => Seen::Elsewhere,
+            Direction::Egress => Seen::IfPassed,
+        };
+        let slowest = sharing::prepare(job, seen);
+        if slowest == Scope::NONE {
+            return Outcome::DIRECT;
+        }
+        let Some(shaper) = sharing::shaper(self.slot, self.direction, slowest) else {
+            return Outcome::DIRECT;
+        };
+        let outcome = decide(slowest, shaper, job);
+        sharing::settle(job, slowest, outcome, seen);
+        outcome
     }
 
     /// Tells the pod's end that a packet that has been paced is charged.
@@ -319,20 +392,24 @@ impl PacketContext {
     /// False means drop it.
     #[inline(always)]
     fn hold_egress_at_host(&self) -> bool {
-        let is_shaped_here = self.has(Flags::EGRESS_AT_HOST);
-        if !is_shaped_here && self.has(Flags::HOST_IN) {
-            self.report_release();
-        }
-        if !self.is_limited() {
+        let scope = self.scope();
+        if scope == Scope::NONE {
             return true;
         }
-        if is_shaped_here {
+        if self.has(Flags::EGRESS_AT_HOST) {
             return match self.config().pacer {
-                Pacer::NONE => self.police(),
-                _ => Self { queue: Queue::Selective, ..*self }.queue(false),
+                Pacer::NONE => self.police(scope, DropReason::Policed),
+                _ => Self { queue: Queue::Selective, ..*self }.queue(scope, false),
             };
         }
-        let Some(state) = maps::state(self.slot, self.direction) else { return true };
+        if self.has(Flags::HOST_IN) {
+            self.report_release(|| scope);
+            if scope.has_pool() && !sharing::pass_host_end(self.slot, scope, self.size.bytes) {
+                return self.police(scope, DropReason::Backstop);
+            }
+        }
+        let state = maps::state(self.slot, self.direction).filter(|_| scope.has(Scope::LIMIT));
+        let Some(state) = state else { return true };
         self.passes(self.config().backstop(state, self.size.bytes, now()), DropReason::Backstop)
     }
 
@@ -346,10 +423,14 @@ impl PacketContext {
         let is_tagged = is_in_hash || self.skb.departure().is_some_and(tag::is_on);
         let is_charged = is_tagged && self.has(Flags::HOST_OUT);
         if is_charged {
-            self.report_release();
+            self.report_release(|| self.scope());
         }
-        if !is_charged && self.is_limited() {
-            if !self.shape_in_pod() {
+        if !self.control(Flags::INGRESS_CONTROLS_IN_POD) {
+            return DROP;
+        }
+        let scope = if is_charged { Scope::NONE } else { self.scope() };
+        if scope != Scope::NONE {
+            if !self.shape_in_pod(scope) {
                 return DROP;
             }
         } else if self.queue == Queue::Side {
@@ -365,7 +446,7 @@ impl PacketContext {
     /// Holds ingress that missed the host end to the limit: in the pod's queue,
     /// or by policing while there is none. False means drop it.
     #[inline(always)]
-    fn shape_in_pod(&self) -> bool {
+    fn shape_in_pod(&self, scope: Scope) -> bool {
         let Some(state) = maps::state(self.slot, self.direction) else { return true };
         let is_time_to_ask = self.has(Flags::HOST_OUT) && state.note_miss();
         if self.attachment.ifb != 0 {
@@ -374,15 +455,19 @@ impl PacketContext {
             if is_time_to_ask {
                 maps::wake_agent(self.slot);
             }
-            return self.police();
+            return self.police(scope, DropReason::Policed);
         }
-        self.queue(false)
+        self.queue(scope, false)
     }
 
     #[inline(always)]
-    fn police(&self) -> bool {
-        let Some(state) = maps::state(self.slot, self.direction) else { return true };
-        self.passes(self.config().police(state, self.size.bytes, now()), DropReason::Policed)
+    fn police(&self, scope: Scope, reason: DropReason) -> bool {
+        if scope == Scope::NONE {
+            return true;
+        }
+        let mut job = Job::new(self.slot, self.direction, self.size, scope);
+        self.share(&mut job, false, |_, shaper, job| queueing::police(shaper, job, reason))
+            != Outcome::DROPPED
     }
 
     #[inline(always)]
@@ -419,20 +504,32 @@ impl PacketContext {
         }
     }
 
-    /// Tells the shaper that a bulk packet has come through `htb`.
+    /// Tells the shapers that a bulk packet has come through `htb`.
     #[inline(always)]
-    fn report_release(&self) {
+    fn report_release(&self, scope: impl FnOnce() -> Scope) {
         if self.config().pacer == Pacer::HTB
             && let Some(departure) = self.skb.departure()
             && departure != tag::UNTIMED
             && let Some(state) = maps::state(self.slot, self.direction)
         {
             state.report_release(Instant::from_nanos(departure), now());
+            if self.has(Flags::pools(self.direction)) {
+                sharing::report_release(self.slot, self.direction, scope(), departure);
+            }
         }
     }
 
     #[inline(always)]
     fn count(&self) {
         maps::add_volume(self.slot, self.direction, self.size);
+        if self.has(Flags::UNSHAPED | Flags::PEER_GROUPS) {
+            peers::count(
+                self.skb,
+                self.slot,
+                self.direction,
+                self.size.bytes,
+                self.attachment.flags,
+            );
+        }
     }
 }

@@ -7,12 +7,12 @@ use core::{
 };
 
 use aya_ebpf::{
-    bindings::{__sk_buff, bpf_hdr_start_off::BPF_HDR_START_NET},
+    bindings::{__sk_buff, BPF_F_RECOMPUTE_CSUM, bpf_hdr_start_off::BPF_HDR_START_NET},
     helpers::generated as helper,
     programs::TcContext,
 };
 use weir_dataplane::{
-    bond::MacAddr,
+    bond::{ARP, MacAddr},
     maps::Slot,
     tcp::{Headers, Segment},
     wire::{ETHERNET, Network, Size},
@@ -28,7 +28,7 @@ const MONOTONIC: u8 = 1;
 const DOT1Q: u16 = 0x8100;
 const PACKET_HOST: u32 = 0;
 const PACKET_OTHERHOST: u32 = 3;
-/// `BPF_F_RECOMPUTE_CSUM` is not wanted: no change of Weir's alters the sum over a packet.
+/// For a change that leaves the sum over the packet as it was.
 const NO_FLAGS: u64 = 0;
 
 /// The tag that the kernel has taken out of a frame's bytes. An enum would leave
@@ -117,6 +117,7 @@ impl Skb {
         gso_size: u32;
         protocol: u32;
         hash: u32;
+        ingress_ifindex: u32;
         tstamp_type: u8;
         priority: u32, set_priority;
         tstamp: u64, set_tstamp;
@@ -208,6 +209,43 @@ impl Skb {
         let status = unsafe { helper::bpf_skb_load_bytes(self.0.cast(), offset, to, 8) };
         let [seq, ack] = numbers.map(u32::from_be);
         status == 0 && seq == segment.seq.0 && ack == segment.ack.0
+    }
+
+    /// Changes the first 16 bits of an IP header, and keeps the checksums right.
+    #[inline(always)]
+    pub fn rewrite_ip_start(self, change: impl FnOnce(u16) -> u16) {
+        const IPV4_CHECKSUM: u32 = 10;
+        let Some([start]) = self.load::<u64, 1>(0) else { return };
+        let old = start as u16;
+        let new = change(u16::from_be(old)).to_be();
+        if new == old {
+            return;
+        }
+        let (mut behind_ethernet, from) = (0u64, (&raw const new).cast());
+        // SAFETY: the context is valid, and no pointer into the packet exists. The first helper
+        // writes eight bytes, and the last reads two.
+        unsafe {
+            helper::bpf_skb_load_bytes(
+                self.0.cast(),
+                ETHERNET,
+                (&raw mut behind_ethernet).cast(),
+                8,
+            );
+            // As in `set_window`.
+            let header = if behind_ethernet == start { ETHERNET } else { 0 };
+            if self.network() == Network::Ipv6 {
+                helper::bpf_skb_store_bytes(self.0, header, from, 2, BPF_F_RECOMPUTE_CSUM.into());
+            } else if helper::bpf_l3_csum_replace(
+                self.0,
+                header + IPV4_CHECKSUM,
+                old.into(),
+                new.into(),
+                2,
+            ) == 0
+            {
+                helper::bpf_skb_store_bytes(self.0, header, from, 2, NO_FLAGS);
+            }
+        }
     }
 
     /// The kernel's own figure knows a tunnel's inner headers, but before 6.19
@@ -307,11 +345,37 @@ impl Skb {
     }
 
     #[inline(always)]
-    pub fn set_source(self, address: MacAddr) -> bool {
-        let octets = address.octets();
-        let from = octets.as_ptr().cast();
-        // SAFETY: as in `push_tag`; the helper reads six bytes.
-        unsafe { helper::bpf_skb_store_bytes(self.raw(), 6, from, 6, NO_FLAGS) == 0 }
+    pub fn is_arp(self) -> bool {
+        self.protocol() == u32::from(ARP.to_be())
+    }
+
+    #[inline(always)]
+    pub fn set_mac(self, offset: u32, address: MacAddr) -> bool {
+        self.store(offset, &address.octets())
+    }
+
+    /// The same, at an even offset that the checksum at `checksum` covers.
+    #[inline(always)]
+    pub fn replace_summed_mac(self, offset: u32, checksum: u32, old: MacAddr, new: MacAddr) {
+        for shift in [0, 16, 32] {
+            let [old, new] = [old, new].map(|it| u64::from(u16::from_le((it.0 >> shift) as u16)));
+            // SAFETY: as in `push_tag`.
+            unsafe { helper::bpf_l4_csum_replace(self.0, checksum, old, new, 2) };
+        }
+        self.set_mac(offset, new);
+    }
+
+    #[inline(always)]
+    pub fn store<const N: usize>(self, offset: u32, bytes: &[u8; N]) -> bool {
+        let from = bytes.as_ptr().cast();
+        // SAFETY: as in `push_tag`; the helper reads N bytes.
+        unsafe { helper::bpf_skb_store_bytes(self.raw(), offset, from, N as u32, NO_FLAGS) == 0 }
+    }
+
+    #[inline(always)]
+    pub fn resize(self, len: u32) -> bool {
+        // SAFETY: as in `push_tag`.
+        unsafe { helper::bpf_skb_change_tail(self.raw(), len, NO_FLAGS) == 0 }
     }
 
     /// Sends a copy out of a link. A qdisc that drops it does its own counting.

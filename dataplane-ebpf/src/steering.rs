@@ -1,12 +1,12 @@
 //! What the shaping programs do with TCP headers.
 
-use core::hint::black_box;
+use core::{hint::black_box, ptr};
 
 use aya_ebpf::bindings::__sk_buff;
 use weir_dataplane::{
     Direction,
-    maps::{self as abi, Attachment, Slot},
-    shaper::Kind,
+    maps::{self as abi, Slot},
+    shaper::{Kind, ShaperConfig, State},
     steering::Queue,
     tcp::{Flags, Segment, SynOptions},
     time::{Instant, Ticks},
@@ -14,40 +14,49 @@ use weir_dataplane::{
 
 use crate::{
     maps,
+    queueing::Shaper,
     skb::{self, Skb},
 };
 
-/// Lowers the receive window in what the pod sends. `is_lifted` says that the ingress limit
-/// does not apply to this peer.
+/// Lowers the receive window in what the pod sends. `shaper` holds the ingress from this peer.
 #[inline(always)]
-pub fn steer(skb: Skb, slot: Slot, is_lifted: bool) {
-    weir_steer(skb.raw(), slot.0, is_lifted.into());
+pub fn steer(skb: Skb, slot: Slot, shaper: Shaper) {
+    weir_steer(skb.raw(), slot.0, shaper.config, shaper.state);
+}
+
+/// The same where nothing holds it.
+#[inline(always)]
+pub fn leave_alone(skb: Skb, slot: Slot) {
+    weir_steer(skb.raw(), slot.0, ptr::null(), ptr::null());
 }
 
 #[inline(never)]
 #[unsafe(no_mangle)]
-extern "C" fn weir_steer(ctx: *mut __sk_buff, slot: u32, is_lifted: u32) -> u32 {
-    lower_window(Skb::from_raw(ctx), Slot(slot), is_lifted != 0);
+extern "C" fn weir_steer(
+    ctx: *mut __sk_buff,
+    slot: u32,
+    config: *const ShaperConfig,
+    state: *const State,
+) -> u32 {
+    // SAFETY: the verifier lets only null be passed, or memory of the type's size.
+    let (config, state) = unsafe { (config.as_ref(), state.as_ref()) };
+    lower_window(Skb::from_raw(ctx), Slot(slot), config, state);
     // The verifier wants a result, which the compiler would leave out if it knew it.
     black_box(0)
 }
 
 #[inline(always)]
-fn lower_window(skb: Skb, slot: Slot, is_lifted: bool) {
+fn lower_window(skb: Skb, slot: Slot, config: Option<&ShaperConfig>, state: Option<&State>) {
     let Some(segment) = skb.tcp() else { return };
     let Some(windows) = maps::windows(slot) else { return };
-    if is_lifted {
-        return windows.forget(&segment);
-    }
-    let Some(attachment) = maps::attachment(slot) else { return };
-    let Some(state) = maps::state(slot, Direction::Ingress) else { return };
+    let (Some(config), Some(state)) = (config, state) else { return windows.forget(&segment) };
     let now = Instant::from_nanos(skb::monotonic_nanos());
-    let queue = Queue { config: &attachment.shapers[Direction::Ingress as usize], state, now };
+    let queue = Queue { config, state, now };
     let window = if segment.flags.contains(Flags::SYN) {
         let Some(options) = syn_options(skb, &segment) else { return windows.forget(&segment) };
         windows.offer(&segment, options, &queue)
     } else {
-        windows.steer(&segment, &queue, || is_egress_queued(slot, attachment, now))
+        windows.steer(&segment, &queue, || is_egress_queued(slot, now))
     };
     if window == segment.window {
         return;
@@ -60,16 +69,15 @@ fn lower_window(skb: Skb, slot: Slot, is_lifted: bool) {
 }
 
 #[inline(never)]
-fn is_egress_queued(slot: Slot, attachment: &Attachment, now: Instant) -> bool {
-    let config = &attachment.shapers[Direction::Egress as usize];
-    let state = maps::state(slot, Direction::Egress);
-    black_box(state.is_some_and(|state| state.backlog(config, now) > Ticks::ZERO))
+fn is_egress_queued(slot: Slot, now: Instant) -> bool {
+    let is_queued = |limit: Shaper| limit.state.backlog(limit.config, now) > Ticks::ZERO;
+    black_box(Shaper::limit(slot, Direction::Egress).is_some_and(is_queued))
 }
 
 /// What a packet's headers say: its [`Kind`], and its TCP connection's hash or 0. BPF functions
 /// return one register.
 #[derive(Clone, Copy)]
-pub struct Reading(u64);
+pub struct Reading(pub u64);
 
 impl Reading {
     const PLAIN: Self = Self::new(Kind::Plain, 0);
@@ -105,25 +113,34 @@ impl Reading {
 
 /// Reads a packet for the pod, and shows it to steering if that is on.
 #[inline(always)]
-pub fn receive(skb: Skb, slot: Slot, nanos: u64) -> Reading {
-    Reading(weir_receive(skb.raw(), slot.0, nanos))
+pub fn receive(skb: Skb, slot: Slot, shaper: Shaper, nanos: u64) -> Reading {
+    Reading(weir_receive(skb.raw(), slot.0, shaper.config, shaper.state, nanos))
 }
 
 #[inline(never)]
 #[unsafe(no_mangle)]
-extern "C" fn weir_receive(ctx: *mut __sk_buff, slot: u32, nanos: u64) -> u64 {
+extern "C" fn weir_receive(
+    ctx: *mut __sk_buff,
+    slot: u32,
+    config: *const ShaperConfig,
+    state: *const State,
+    nanos: u64,
+) -> u64 {
     let skb = Skb::from_raw(ctx);
+    // SAFETY: as in `weir_steer`.
+    let (Some(config), Some(state)) = (unsafe { (config.as_ref(), state.as_ref()) }) else {
+        return Reading::PLAIN.0;
+    };
     let Some(segment) = skb.tcp() else { return Reading::PLAIN.0 };
-    let kind = follow(skb, &segment, Slot(slot), Instant::from_nanos(nanos));
+    let queue = Queue { config, state, now: Instant::from_nanos(nanos) };
+    let kind = follow(skb, &segment, Slot(slot), &queue);
     Reading::new(kind.unwrap_or_else(|| unsteered_kind(&segment)), segment.connection).0
 }
 
 #[inline(always)]
-fn follow(skb: Skb, segment: &Segment, slot: Slot, now: Instant) -> Option<Kind> {
-    let attachment = maps::attachment(slot).filter(|it| it.flags.intersects(abi::Flags::STEER))?;
-    let config = &attachment.shapers[Direction::Ingress as usize];
-    let queue = Queue { config, state: maps::state(slot, Direction::Ingress)?, now };
-    Some(maps::windows(slot)?.receive(segment, &queue, || syn_options(skb, segment)))
+fn follow(skb: Skb, segment: &Segment, slot: Slot, queue: &Queue<'_>) -> Option<Kind> {
+    maps::attachment(slot).filter(|it| it.flags.intersects(abi::Flags::STEER))?;
+    Some(maps::windows(slot)?.receive(segment, queue, || syn_options(skb, segment)))
 }
 
 /// Reads a packet that the pod sends.

@@ -11,8 +11,9 @@ use weir_api::{
     node_config::NodeConfig,
     rate::{Direction, Rate},
     record::Record,
+    sharing::Class,
 };
-use weir_policy::{cluster, limits};
+use weir_policy::{cluster, keys, limits};
 
 static CONFIG: LazyLock<NodeConfig> = LazyLock::new(|| {
     let config = json!({
@@ -42,11 +43,18 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         Err(error) => assert!(!error.0.contains(char::is_control), "{:?}", error.0),
     }
 
+    let stray = keys::Object::Pod.stray_keys(&[(text.to_owned(), String::new())].into());
+    assert!(!stray.concat().contains(char::is_control));
+
     let keys = [
         annotations::BANDWIDTH.egress,
         annotations::STANDARD_BANDWIDTH.egress,
         annotations::BURST.egress,
         annotations::UNSHAPED_SUBNETS,
+        annotations::CLASS,
+        annotations::PACKET_RATE.egress,
+        annotations::DSCP,
+        annotations::PER_NODE_BANDWIDTH.egress,
     ];
     let values = keys.iter().zip(text.split('|'));
     let mut record = RECORD.clone();
@@ -55,7 +63,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     let mut cluster = cluster::Cluster::default();
     let plan = limits::plan(&record, Default::default(), &CONFIG, &cluster);
     assert!(plan.enforced(Direction::Egress).unwrap().rate <= Rate::clamped(10_000_000));
-    assert!(plan.unshaped.is_empty());
+    assert!(plan.unshaped.is_empty() && plan.terms.class <= Class::Normal);
 
     // The same text on the namespace, whose list of subnets is read.
     cluster.namespaces.insert("shop".into(), record.limits.annotations.clone());

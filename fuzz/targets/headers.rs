@@ -4,28 +4,33 @@
 #![no_main]
 
 use weir_dataplane::{
-    bond::{Bond, Ethernet, Frame, MemberIndex, Port},
+    bond::{
+        Bond, BondFlags, Ethernet, Frame, Listener, MemberIndex, MemberMask, MemberOrder, Port,
+        flow_hash,
+        topic::{self, Topic},
+    },
     wire::{ETHERNET, Network, Size},
 };
 
-#[derive(Clone, Copy)]
-struct Bytes<'a>(&'a [u8]);
-
-impl Frame for Bytes<'_> {
-    fn bytes<const N: usize>(self, offset: u32) -> Option<[u8; N]> {
-        self.0.get(offset as usize..)?.first_chunk().copied()
-    }
-}
-
 libfuzzer_sys::fuzz_target!(|input: (u32, u32, &[u8])| {
-    let (len, gso_size, frame) = (input.0, input.1, Bytes(input.2));
+    let (len, gso_size, frame) = (input.0, input.1, input.2);
     let Some(header) = Ethernet::of(frame) else { return };
-    let byte = |offset| frame.bytes(ETHERNET + offset).map(|[byte]| byte);
+    let byte = |offset| Frame::bytes(frame, ETHERNET + offset).map(|[byte]| byte);
     let size = Size::of(len, gso_size, Network::of(header.kind), byte);
     assert!(size.bytes >= len && size.segments >= 1);
 
     if Port::default().check_egress(&header, false).is_none() {
         assert!(input.2[6..12] == [0; 6] && header.kind != 0x8100);
+    }
+    let order: MemberOrder = MemberIndex::all().collect();
+    assert!(order.choose(flow_hash(BondFlags::all(), &header, frame), MemberMask(4)).is_some());
+    let listener = Listener::default();
+    if let Some(neighbour) = topic::neighbour_of(&header, frame) {
+        listener.note_neighbour(neighbour);
+    }
+    listener.interest(Topic::of(&header, frame));
+    if let Some(offset) = topic::repeated_source(&header, frame) {
+        assert_eq!(frame[offset as usize..][..6], frame[6..12]);
     }
     let bond = Bond::default();
     // Every trait is on, probes among them.

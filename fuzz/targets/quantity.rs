@@ -5,6 +5,7 @@
 use weir_api::{
     quantity,
     rate::{Burst, Limit, Rate},
+    sharing::{Capacity, Class, Guarantee},
 };
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
@@ -17,6 +18,12 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
             assert_eq!(rate.to_string().parse(), Ok(rate));
         }
         Err(error) => assert!(!error.to_string().contains(char::is_control)),
+    }
+    if let Ok(guarantee) = text.parse::<Guarantee>() {
+        assert_eq!(guarantee.to_string().parse(), Ok(guarantee));
+    }
+    for error in [text.parse::<Capacity>().err(), text.parse::<Class>().err()].iter().flatten() {
+        assert!(!error.contains(char::is_control));
     }
     let _ = (text.parse::<Burst>(), text.parse::<Limit>());
 });

@@ -10,6 +10,7 @@ mod plot;
 mod report;
 mod scale;
 mod shaping;
+mod sharing;
 mod table;
 
 use std::{path::PathBuf, process::ExitCode};
@@ -38,6 +39,7 @@ struct Args {
 const XTASK_OPTIONS: &str = "\
 Every benchmark also takes:
       --kernel <KERNELS>  Any of host, 6.12 and 6.1 [default: host,6.12]
+      --icount            Give the virtual machine one CPU, whose clock counts instructions
       --dev               Measure the dev build, which is quicker to make";
 
 #[derive(Subcommand)]
@@ -48,6 +50,9 @@ enum Benchmark {
     /// Video, replies, incast, long paths, QUIC and more, beside a token bucket
     #[command(after_help = XTASK_OPTIONS)]
     Apps(apps::Args),
+    /// Use, shares, settling times and latency on a shared link, beside none and one htb
+    #[command(after_help = XTASK_OPTIONS)]
+    Sharing(sharing::Args),
     /// The time added to a packet and to ADD, and each program's size and run time
     #[command(after_help = XTASK_OPTIONS)]
     Cost(cost::Args),
@@ -70,6 +75,7 @@ fn main() -> Result<ExitCode> {
         Benchmark::Kubernetes(args) => kubernetes::run(args),
         Benchmark::Scale(args) => scale::run(args),
         Benchmark::Shaping(args) => shaping::run(args),
+        Benchmark::Sharing(args) => sharing::run(args),
     };
     report.inspect_err(|_| sandbox::print_logs())?.publish(&args.out)
 }

@@ -120,7 +120,7 @@ impl Report {
         self.targets.iter().for_each(Target::print);
         let missed = self.targets.iter().filter(|target| !target.met).count();
 
-        let path = dir.join(format!("{}-{}.json", self.name, stage()));
+        let path = dir.join(format!("{}-{}.json", self.name, place()));
         let json = json!({
             "version": FORMAT_VERSION,
             "benchmark": self.name,
@@ -132,12 +132,21 @@ impl Report {
         fs::create_dir_all(dir)?;
         fs::write(&path, format!("{json:#}\n"))?;
         for (name, svg) in plot::all(&self.results) {
-            fs::write(dir.join(format!("{name}-{}.svg", stage())), svg)?;
+            fs::write(dir.join(format!("{name}-{}.svg", place())), svg)?;
         }
         let met = self.targets.len() - missed;
         println!("\n{met} met, {missed} missed; the figures are in {}", path.display());
         Ok(if missed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
+}
+
+/// Whether the machine's clock counts instructions, and so shows no stall of the emulator.
+pub fn counts_instructions() -> bool {
+    std::env::var_os("WEIR_BENCH_ICOUNT").is_some()
+}
+
+fn place() -> String {
+    if counts_instructions() { format!("{}-icount", stage()) } else { stage() }
 }
 
 fn machine() -> Result<Value> {
@@ -148,6 +157,7 @@ fn machine() -> Result<Value> {
         "cpu": model.map(|(_, name)| name),
         "cores": thread::available_parallelism()?,
         "qemu": is_emulated(),
+        "icount": counts_instructions(),
         "build": if cfg!(debug_assertions) { "dev" } else { "release" },
     }))
 }

@@ -3,6 +3,7 @@
 
 mod failover;
 mod shaping;
+mod sharing;
 
 use anyhow::Result;
 use weir_tests::{node::Node, sandbox};
@@ -14,7 +15,10 @@ fn main() -> Result<()> {
 
 fn show() -> Result<()> {
     println!("Starting a node and weir-agent, in namespaces that end with this command.");
-    let node = Node::start()?;
+    let node = Node::new()?;
+    node.write_config("{}")?;
+    node.start_agent()?;
     shaping::show(&node)?;
-    failover::show(&node)
+    failover::show(&node)?;
+    sharing::show(&node)
 }

@@ -22,7 +22,7 @@ pub fn cases() -> Vec<Case> {
     let mut cases = vec![
         case!(cnitool_drives_a_conflist).host_only().needs(Need::Tool("cnitool")),
         case!(promtool_accepts_the_metrics).host_only().needs(Need::Tool("promtool")),
-        case!(an_agent_that_is_down_is_alerted_on).host_only().needs(Need::Tool("promtool")),
+        case!(every_alert_fires_and_stays_quiet).host_only().needs(Need::Tool("promtool")),
         case!(prometheus_rate_agrees_with_bytes_received)
             .host_only()
             .needs(Need::Tool("prometheus")),
@@ -83,10 +83,17 @@ fn promtool_accepts_the_metrics() -> Result<()> {
     Ok(())
 }
 
-fn an_agent_that_is_down_is_alerted_on() -> Result<()> {
+fn every_alert_fires_and_stays_quiet() -> Result<()> {
     let (rules, tests) = (scratch("alerts.yaml"), scratch("tests.yaml"));
-    fs::write(rules, include_str!("../../deploy/helm/weir/files/alerts.yaml"))?;
-    fs::write(&tests, include_str!("alerts_test.yaml"))?;
+    let alerts = include_str!("../../deploy/helm/weir/files/alerts.yaml");
+    let cases = include_str!("alerts_test.yaml");
+    for alert in alerts.lines().filter_map(|line| line.trim().strip_prefix("- alert: ")) {
+        for case in [format!("- alertname: {alert}\n"), format!("- {{alertname: {alert},")] {
+            ensure!(cases.contains(&case), "{alert} is not tested both firing and quiet");
+        }
+    }
+    fs::write(rules, alerts)?;
+    fs::write(&tests, cases)?;
     let output = Command::new("promtool").args(["test", "rules"]).arg(tests).output()?;
     let said = [output.stdout, output.stderr].concat();
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&said));

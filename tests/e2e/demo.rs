@@ -7,7 +7,8 @@ use weir_tests::prelude::*;
 
 pub fn cases() -> Vec<Case> {
     vec![
-        case!(shows_each_shaper_and_the_metrics).host_only(),
+        // Under `htb`, shares are only as quick as the agent is given a CPU.
+        case!(shows_each_shaper_and_the_metrics).host_only().exclusive(),
         case!(leaves_nothing_when_interrupted).host_only(),
     ]
 }
@@ -19,6 +20,9 @@ fn shows_each_shaper_and_the_metrics() -> Result<()> {
     ensure!(shown.contains("times the limit"), "the stock plugin's burst is missing: {shown}");
     ensure!(shown.contains("weir_pod_transmit_bytes_total{"), "{shown}");
     ensure!(shown.matches("cut: outage").count() == 3, "{shown}");
+    let shared = shown.lines().rfind(|line| line.contains("high sends")).context("no scene")?;
+    let rates: Vec<f64> = shared.split_whitespace().filter_map(|word| word.parse().ok()).collect();
+    ensure!(rates[1] > rates[0], "the high pod does not get its share: {shown}");
     all_is_as(&before)
 }
 

@@ -6,13 +6,17 @@ mod clients;
 mod cluster;
 mod cni;
 mod demo;
+mod examples;
 mod install;
 mod kubeconfig;
+mod mistakes;
 mod neighbours;
 mod packages;
+mod policies;
 mod reliability;
 mod rig;
 mod shaping;
+mod sharing;
 mod takeover;
 mod upgrade;
 mod weirctl;
@@ -28,14 +32,18 @@ fn main() {
     cases.extend(clients::cases());
     cases.extend(cluster::cases());
     cases.extend(demo::cases());
+    cases.extend(examples::cases());
     cases.extend(install::cases());
     cases.extend(cni::cases());
     cases.extend(packages::cases());
     cases.extend(kubeconfig::cases());
+    cases.extend(mistakes::cases());
+    cases.extend(policies::cases());
     cases.extend(takeover::cases());
     cases.extend(weirctl::cases());
     cases.extend(reliability::cases());
     cases.extend(rig::cases());
     cases.extend(shaping::cases());
+    cases.extend(sharing::cases());
     weir_tests::harness::main(cases)
 }

@@ -2,10 +2,12 @@
 //! machine: a limit is never passed, and most of it can be used.
 
 mod changes;
-mod evasion;
+mod controls;
+pub mod evasion;
 mod fields;
 mod neighbours;
 mod ordinary;
+mod peers;
 mod programs;
 mod steering;
 mod traffic;
@@ -19,6 +21,8 @@ pub fn cases() -> Vec<Case> {
     [
         traffic::cases(),
         changes::cases(),
+        controls::cases(),
+        peers::cases(),
         evasion::cases(),
         fields::cases(),
         neighbours::cases(),

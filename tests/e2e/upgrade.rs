@@ -1,6 +1,7 @@
 //! From the previous release to this one and back, under traffic.
 
 mod lone_config;
+mod pools;
 mod skew;
 
 use std::{
@@ -39,6 +40,7 @@ pub fn cases() -> Vec<Case> {
     // Its traffic leaves an emulated machine little time for the verifier.
     let mut cases = vec![if is_emulated() { kills.exclusive() } else { kills }];
     cases.extend(skew::cases());
+    cases.extend(pools::cases());
     cases.extend(lone_config::cases());
     cases.into_iter().map(|case| case.needs(Need::PreviousRelease)).collect()
 }

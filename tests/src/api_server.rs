@@ -1,5 +1,5 @@
 //! A mock of the Kubernetes API server on the sandbox's loopback. It lists and
-//! watches pods, namespaces and nodes, logs each request, and fails on demand.
+//! watches pods, namespaces, nodes and policies, logs each request, and fails on demand.
 
 mod request;
 mod store;
@@ -39,11 +39,23 @@ pub enum Fault {
     Silence,
 }
 
+/// What a request for policies gets.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum PolicyAccess {
+    #[default]
+    NotFound,
+    Forbidden,
+    Allowed,
+}
+
 #[derive(Default)]
 struct State {
     store: Store,
     requests: Vec<ApiRequest>,
     fault: Option<Fault>,
+    /// Requests for policies are kept apart, since most clusters have no such kind.
+    policy_requests: Vec<ApiRequest>,
+    policy_access: PolicyAccess,
     /// The version at which the watch cache is stuck.
     cache_version: Option<u64>,
     /// A watch from an earlier version gets 410.
@@ -96,8 +108,12 @@ impl ApiServer {
 
     /// An agent that watches this server as [`NODE`].
     pub fn agent(&self) -> Agent {
-        let kubeconfig = self.kubeconfig.display();
-        Agent::default().args(&format!("--kubeconfig {kubeconfig} --node-name {NODE}"))
+        Agent::default().args(&self.flags())
+    }
+
+    /// The agent's flags for this server and [`NODE`].
+    pub fn flags(&self) -> String {
+        format!("--kubeconfig {} --node-name {NODE}", self.kubeconfig.display())
     }
 
     /// Creates or replaces an object, and returns its resource version.
@@ -122,7 +138,24 @@ impl ApiServer {
         self.state().store.delete(Resource::Pods, pod_object(pod));
     }
 
-    /// Every request so far, answered or not.
+    pub fn put_policy(&self, name: &str, spec: Value) -> u64 {
+        self.put(Resource::TrafficPolicies, json!({"metadata": {"name": name}, "spec": spec}))
+    }
+
+    pub fn delete_policy(&self, name: &str) {
+        self.state().store.delete(Resource::TrafficPolicies, json!({"metadata": {"name": name}}));
+    }
+
+    /// Open watches go on; see [`ApiServer::cut_watches`].
+    pub fn set_policy_access(&self, access: PolicyAccess) {
+        self.state().policy_access = access;
+    }
+
+    pub fn policy_requests(&self) -> Vec<ApiRequest> {
+        self.state().policy_requests.clone()
+    }
+
+    /// Every other request so far, answered or not.
     pub fn requests(&self) -> Vec<ApiRequest> {
         self.state().requests.clone()
     }
@@ -171,11 +204,20 @@ impl ApiServer {
     fn serve(&self, mut stream: TcpStream) -> Result<()> {
         stream.set_nodelay(true)?;
         let request = ApiRequest::read(&mut stream)?;
-        self.state().requests.push(request.clone());
+        let is_for_policies = request.resource == Resource::TrafficPolicies;
+        match is_for_policies {
+            true => self.state().policy_requests.push(request.clone()),
+            false => self.state().requests.push(request.clone()),
+        }
         while self.state().fault == Some(Fault::Silence) {
             thread::sleep(POLL);
         }
-        let fault = self.state().fault;
+        let refusal = match self.state().policy_access {
+            PolicyAccess::NotFound if is_for_policies => Some(Fault::Status(404)),
+            PolicyAccess::Forbidden if is_for_policies => Some(Fault::Status(403)),
+            _ => None,
+        };
+        let fault = self.state().fault.or(refusal);
         let (code, body) = match (fault, request.verb) {
             (Some(Fault::Status(code)), _) => (code, status(code, "the mock was told to fail")),
             (Some(Fault::Close | Fault::Silence), _) => return Ok(()),

@@ -27,6 +27,15 @@ const NEWEST_KERNEL: &str = "6.12";
 const REPORT: &str = "WEIR_TEST_REPORT";
 /// The exit status of a case that cannot run, as in Automake.
 const SKIPPED: i32 = 77;
+/// The same for lack of a tool. Standard output names it, and standard error has the reason.
+const NEEDS_TOOL: i32 = 78;
+
+/// How a case that did not fail has ended.
+enum Outcome {
+    Passed,
+    Skipped { reason: String },
+    NeedsTool { tool: String, reason: String },
+}
 
 /// A [`Case`] named after its module and function.
 #[macro_export]
@@ -117,8 +126,13 @@ impl Case {
     /// Runs in the sandbox, and gives its exit status.
     fn run_here(self) -> Result<i32> {
         sandbox::prepare()?;
-        if let Err(missing) = self.needs.iter().try_for_each(|need| need.probe()) {
-            print!("{missing}");
+        for need in &self.needs {
+            let Err(missing) = need.probe() else { continue };
+            eprint!("{missing}");
+            if let Some(tool) = need.tool() {
+                print!("{tool}");
+                return Ok(NEEDS_TOOL);
+            }
             return Ok(SKIPPED);
         }
         steal::start_counting();
@@ -133,20 +147,21 @@ impl Case {
         }
     }
 
-    fn run_in_sandbox(&self, show_output: bool) -> Result<Completion> {
+    fn run_in_sandbox(&self, show_output: bool) -> Result<Outcome> {
         if let Some(reason) = self.place.left_out() {
-            return Ok(Completion::ignored_with(reason));
+            return Ok(Outcome::Skipped { reason: reason.to_owned() });
         }
         let output = sandbox::command()?.env(CASE, self.name).stdin(Stdio::null()).output()?;
-        let printed =
-            String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        let [stdout, stderr] =
+            [output.stdout, output.stderr].map(|it| String::from_utf8_lossy(&it).into_owned());
         match output.status.code() {
-            Some(0) if show_output => print!("{printed}"),
+            Some(0) if show_output => print!("{stdout}{stderr}"),
             Some(0) => {}
-            Some(SKIPPED) => return Ok(Completion::ignored_with(printed)),
-            _ => bail!("{printed}({})", output.status),
+            Some(SKIPPED) => return Ok(Outcome::Skipped { reason: stderr }),
+            Some(NEEDS_TOOL) => return Ok(Outcome::NeedsTool { tool: stdout, reason: stderr }),
+            _ => bail!("{stdout}{stderr}({})", output.status),
         }
-        Ok(Completion::Completed)
+        Ok(Outcome::Passed)
     }
 
     fn into_trial(self, show_output: bool) -> Trial {
@@ -158,7 +173,12 @@ impl Case {
             let start = Instant::now();
             let result = self.run_in_sandbox(show_output);
             report(self.name, &result, start.elapsed())?;
-            Ok(result?)
+            Ok(match result? {
+                Outcome::Passed => Completion::Completed,
+                Outcome::Skipped { reason } | Outcome::NeedsTool { reason, .. } => {
+                    Completion::ignored_with(reason)
+                }
+            })
         })
     }
 }
@@ -202,11 +222,12 @@ pub fn main(mut cases: Vec<Case>) -> ! {
     libtest_mimic::run(&args, trials).exit()
 }
 
-fn report(name: &str, result: &Result<Completion>, took: Duration) -> Result<()> {
+fn report(name: &str, result: &Result<Outcome>, took: Duration) -> Result<()> {
     let Some(path) = env::var_os(REPORT) else { return Ok(()) };
     let outcome = match result {
-        Ok(Completion::Completed) => "passed",
-        Ok(Completion::Ignored { .. }) => "skipped",
+        Ok(Outcome::Passed) => "passed",
+        Ok(Outcome::Skipped { .. }) => "skipped",
+        Ok(Outcome::NeedsTool { tool, .. }) => &format!("needs:{tool}"),
         Err(_) => "failed",
     };
     // Appending is not atomic on a virtual machine's shared folder.

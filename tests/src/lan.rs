@@ -2,6 +2,7 @@
 //! plugged into.
 
 pub(crate) mod hub;
+pub mod raw;
 
 use std::{
     fs,
@@ -17,6 +18,7 @@ use weir_net::{
     netlink::Netlink,
 };
 
+use self::raw::RawSocket;
 use crate::relay::{Layer, Relay};
 use crate::{conflist, ns::Ns, process::CommandExt};
 
@@ -111,6 +113,32 @@ impl Lan {
         let index = |name| anyhow::Ok(link::by_name(&switch, name)?.context("no such port")?.index);
         let (index, bridge) = (index(&port)?, index("br0")?);
         Ok(Cable { name: name.to_owned(), port, index, bridge, switch, relay })
+    }
+
+    /// Holds back what `send` has the peer send to a veth's cable, and then hands it all to `node`
+    /// at once, as a NIC does whose CPU was busy.
+    pub fn in_one_poll(
+        &self,
+        node: &Ns,
+        cable: &Cable,
+        send: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        // With these a veth has a receive ring, and is polled.
+        node.run("ethtool", &format!("-K {} gro on", cable.name))?;
+        self.switch.run("ethtool", &format!("-K {} tso off", cable.port))?;
+        let set_rate = |rate| {
+            self.switch.tc(&format!("qdisc replace dev {} root tbf {rate} limit 1m", cable.port))
+        };
+        let wire = RawSocket::open(&self.peer, "eth0")?;
+        // For nobody, so the switch sends it everywhere.
+        let filler = |len| {
+            [&[2, 0, 0, 0, 0, 0xee, 2, 0, 0, 0, 0, 0xef, 0x88, 0xb5][..], &vec![0; len]].concat()
+        };
+        set_rate("rate 80bit burst 1514")?;
+        wire.send(&filler(1490))?;
+        send()?;
+        set_rate("rate 10gbit burst 1m")?;
+        wire.send(&filler(46))
     }
 
     /// Gives `node` the machine's two links, so it works once. Each is polled by

@@ -43,10 +43,12 @@ pub mod release;
 pub mod sandbox;
 pub mod seccomp;
 pub mod shaper;
+pub mod slow_link;
 pub mod stats;
 mod steal;
 pub mod systemd;
 pub mod traffic;
+pub mod transcript;
 pub mod unpacked;
 pub mod wait;
 

@@ -11,6 +11,17 @@ use crate::{
     traffic::Dialect,
 };
 
+const KUBERNETES: [&str; 8] = [
+    "etcd",
+    "helm",
+    "kube-apiserver",
+    "kube-controller-manager",
+    "kube-proxy",
+    "kube-scheduler",
+    "kubectl",
+    "kubelet",
+];
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Need {
     Fq,
@@ -36,9 +47,22 @@ pub enum Need {
     Plugin(&'static str),
     Podman,
     Systemd,
+    /// The programs of a [`crate::cluster::Cluster`], and Helm.
+    Kubernetes,
 }
 
 impl Need {
+    /// What to install, unless it is the kernel or the checkout that must meet the need.
+    pub fn tool(self) -> Option<&'static str> {
+        match self {
+            Self::Tool(name) | Self::Plugin(name) => Some(name),
+            Self::Podman => Some("podman"),
+            Self::Systemd => Some("systemd"),
+            Self::Kubernetes => Some("Kubernetes"),
+            _ => None,
+        }
+    }
+
     /// The error says what is missing. It must run in a sandbox.
     pub fn probe(self) -> Result<()> {
         let qdisc = |kind| {
@@ -71,6 +95,7 @@ impl Need {
             Self::Hubs => hub::probe(),
             Self::Podman => crate::podman::probe(),
             Self::Systemd => crate::unpacked::dir("systemd").map(drop),
+            Self::Kubernetes => KUBERNETES.into_iter().try_for_each(|it| Self::Tool(it).probe()),
             Self::Tool(name) if which(name).is_some() => Ok(()),
             Self::Plugin(name) if Path::new(STOCK_PLUGINS).join(name).exists() => Ok(()),
             Self::Tool(name) | Self::Plugin(name) => bail!("{name} is not installed"),

@@ -19,7 +19,8 @@ use nix::{
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use weir_api::{
-    bond_status::{BondListing, BondStatus, LinkState},
+    bond_status::{BondListing, BondStatus, Detection, LinkState},
+    condition::Reason,
     paths::{BpfDir, DEFAULT_BPF_DIR, DEFAULT_RUN_DIR, RunDir},
     protocol::Request,
     status::{AttachmentStatus, Listing, NodeStatus},
@@ -165,6 +166,17 @@ impl Node {
             .with_context(|| format!("the agent does not list {}", pod.full_name()))
     }
 
+    /// Waits until the status has a condition with this reason, and `text` in its message.
+    pub fn wait_for_condition(&self, reason: Reason, text: &str) -> Result<()> {
+        eventually(&format!("{reason:?} says {text:?}"), || {
+            let conditions = self.status()?.conditions;
+            let is_there =
+                conditions.iter().any(|it| it.reason == reason && it.message.contains(text));
+            ensure!(is_there, "{conditions:?}");
+            Ok(())
+        })
+    }
+
     /// Replaces the node config in one step. An agent reads it only if it
     /// started after the first call.
     pub fn write_config(&self, yaml: &str) -> Result<()> {
@@ -231,10 +243,15 @@ impl Node {
 
     /// Stops the agent, and removes what it has put in the kernel.
     pub fn uninstall(&self) -> Result<()> {
+        self.uninstall_with("")
+    }
+
+    pub fn uninstall_with(&self, flags: &str) -> Result<()> {
         self.stop_agent()?;
         let folder = crate::sandbox::scratch("net.d");
         fs::create_dir(&folder)?;
-        let args = format!("uninstall --cni-conf-dir {0} --cni-bin-dir {0}", folder.display());
+        let args =
+            format!("uninstall {flags} --cni-conf-dir {0} --cni-bin-dir {0}", folder.display());
         self.run(&binary("weir-agent").to_string_lossy(), &args).map(drop)
     }
 
@@ -353,6 +370,17 @@ impl Node {
             ensure!(bond.active.as_ref() == Some(&cable.name), "{bond:?}");
             Ok(bond)
         })
+    }
+
+    /// Returns once the pod's bond can fail over, and announce that, without the agent.
+    pub fn wait_for_tracing(&self, pod: &Pod) -> Result<BondStatus> {
+        let bond = eventually("the tracing programs run", || {
+            let bond = self.bond(pod)?;
+            ensure!(bond.detection.contains(&Detection::Tracing), "{}", self.agent_log());
+            Ok(bond)
+        })?;
+        self.ask::<AttachmentStatus>(Request::Apply { id: self.attachment(pod)?.id })?;
+        Ok(bond)
     }
 
     pub fn wait_for_link(&self, pod: &Pod, cable: &Cable, state: LinkState) -> Result<BondStatus> {

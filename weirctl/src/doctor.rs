@@ -8,6 +8,7 @@ mod ipam;
 mod kernel;
 mod leftovers;
 mod limits;
+mod sharing;
 
 use serde::Serialize;
 
@@ -36,6 +37,8 @@ pub enum Check {
     Ipam,
     /// Each limit that was asked for holds
     Limits,
+    /// Each shared link is found, is as fast as its capacity, and has room for its guarantees
+    Sharing,
 }
 
 impl Check {
@@ -52,6 +55,7 @@ impl Check {
             Self::Shapers => cni::shapers(evidence),
             Self::Ipam => ipam::host_local(evidence),
             Self::Limits => limits::enforced(evidence),
+            Self::Sharing => sharing::pools(evidence),
         }
     }
 }

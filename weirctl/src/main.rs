@@ -3,24 +3,18 @@
 mod agent;
 mod commands;
 mod doctor;
-mod live;
-mod output;
-mod table;
 
 use std::{path::PathBuf, process::ExitCode};
 
 use clap::Parser;
 use weir_api::paths::{self, RunDir};
+use weir_view::output::{Format, Output};
 
-use crate::{
-    agent::Agent,
-    commands::Command,
-    output::{Format, Output},
-};
+use crate::{agent::Agent, commands::Command};
 
 /// Shows and changes pods' bandwidth limits and bonds on this node.
 #[derive(Debug, Parser)]
-#[command(name = "weirctl", version)]
+#[command(name = "weirctl", version, after_help = "Example:\n  weirctl top --sort-by use")]
 struct Cli {
     /// How to print the result
     #[arg(short, long, global = true, value_enum, ignore_case = true, default_value_t)]
@@ -51,5 +45,5 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     let context =
         Context { agent: Agent::new(RunDir(cli.run_dir), cli.bpf_dir), out: Output(cli.output) };
-    cli.command.run(&context).unwrap_or_else(|error| context.out.fail(&error))
+    cli.command.run(&context).unwrap_or_else(|error| context.out.fail("weirctl", &error))
 }

@@ -13,7 +13,7 @@ use crate::{
     setup,
     shell::{Run, as_root, step, target_dir},
     test::cluster,
-    vm::Nics,
+    vm::{Clock, Nics},
 };
 
 #[derive(clap::Args)]
@@ -28,11 +28,13 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let is_for_host = needs_cluster || args.words.iter().any(|word| word == "scale");
     let mut kernels = if is_for_host { "host" } else { "host,6.12" };
     let (mut profile, mut rest) = (Profile::Release, Vec::new());
+    let mut clock = Clock::Real;
     let mut words = args.words.iter();
     while let Some(word) = words.next() {
         match word.split_once('=').unwrap_or((word, "")) {
             ("--kernel", "") => kernels = words.next().context("--kernel needs a value")?,
             ("--kernel", value) => kernels = value,
+            ("--icount", "") => clock = Clock::Instructions,
             ("--dev", "") => profile = Profile::Dev,
             _ => rest.push(word.clone()),
         }
@@ -48,8 +50,16 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         !needs_cluster || machines == [Machine::Host],
         "--kernel: the cluster runs only on host"
     );
+    ensure!(
+        clock == Clock::Real || !machines.contains(&Machine::Host),
+        "--icount: it is for a virtual machine; give --kernel 6.12 or 6.1"
+    );
     if rest.iter().any(|word| word == "apps") {
         setup::quic()?;
+    }
+    if needs_cluster {
+        // The tests can do without it, and this benchmark cannot.
+        cluster::kubernetes()?;
     }
     let path = needs_cluster.then(cluster::tools).transpose()?;
     rest.insert(0, profile.build("weir-bench")?);
@@ -59,7 +69,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         let mut vars =
             vec![(STAGE, machine.to_string()), ("WEIR_BENCH_OUT", out.display().to_string())];
         vars.extend(path.clone().map(|path| ("PATH", path)));
-        all_met &= machine.run_with(nics(&args.words), &rest, &vars, &out)?;
+        vars.extend((clock == Clock::Instructions).then(|| ("WEIR_BENCH_ICOUNT", "1".to_owned())));
+        all_met &= machine.run_with((nics(&args.words), clock), &rest, &vars, &out)?;
     }
     Ok(u8::from(!all_met).into())
 }

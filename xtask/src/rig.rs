@@ -8,13 +8,15 @@ use clap::ValueEnum;
 use crate::{
     package, setup,
     shell::{Run, as_root, cargo, step, target_dir},
-    vm::{Kernel, Nics, Vm},
+    vm::{Clock, Kernel, Nics, Vm},
 };
 
 /// Tells the rig where it runs.
 pub const STAGE: &str = "WEIR_TEST_STAGE";
 
 pub const PROGRAMS: [&str; 3] = ["weir", "weir-agent", "weirctl"];
+/// The plugin of `kubectl`, which no node needs.
+pub const KUBECTL_PLUGIN: &str = "kubectl-weir";
 /// An end-to-end test runs it.
 const DEMO: &str = "weir-demo";
 
@@ -22,6 +24,8 @@ const DEMO: &str = "weir-demo";
 pub enum Profile {
     Dev,
     Release,
+    /// The same with link-time optimisation, which makes smaller programs
+    Lto,
 }
 
 impl Profile {
@@ -44,8 +48,10 @@ impl Profile {
         // the dependencies' features, and rebuild them. Naming the programs
         // spares this one.
         let mut build = cargo("build --workspace");
-        build.args((self == Self::Release).then_some("--release"));
-        build.args(PROGRAMS.map(|name| format!("--bin={name}")));
+        if self != Self::Dev {
+            build.args(["--profile", self.dir()]);
+        }
+        build.args(PROGRAMS.iter().chain([&KUBECTL_PLUGIN]).map(|name| format!("--bin={name}")));
         build
     }
 
@@ -54,6 +60,7 @@ impl Profile {
         match self {
             Self::Dev => "debug",
             Self::Release => "release",
+            Self::Lto => "lto",
         }
     }
 }
@@ -68,13 +75,13 @@ impl Machine {
     /// Runs `command` as root, and tells whether it succeeded. It may write to
     /// the folder `out`.
     pub fn run(self, command: &[String], vars: &[(&str, String)], out: &Path) -> Result<bool> {
-        self.run_with(Nics::None, command, vars, out)
+        self.run_with((Nics::None, Clock::Real), command, vars, out)
     }
 
-    /// The same, giving a virtual machine `nics`.
+    /// The same, giving a virtual machine NICs and a clock.
     pub fn run_with(
         self,
-        nics: Nics,
+        (nics, clock): (Nics, Clock),
         command: &[String],
         vars: &[(&str, String)],
         out: &Path,
@@ -82,7 +89,9 @@ impl Machine {
         fs::create_dir_all(out)?;
         Ok(match self {
             Self::Host => as_root(&command[0], vars).args(&command[1..]).status()?.success(),
-            Self::Vm(kernel) => Vm::prepare(kernel)?.with(nics).run(command, vars, out)? == 0,
+            Self::Vm(kernel) => {
+                Vm::prepare(kernel)?.with(nics, clock).run(command, vars, out)? == 0
+            }
         })
     }
 }

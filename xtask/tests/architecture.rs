@@ -7,13 +7,14 @@ use std::{
 };
 
 /// The agent's modules, from the bottom. Each may import only from earlier rows.
-const LAYERS: [&[&str]; 7] = [
+const LAYERS: [&[&str]; 8] = [
     &["dirs", "resolver", "supervisor", "sync"],
     &["lock", "status"],
     &["attachment", "bond"],
+    &["sharing"],
     &["controller"],
-    &["install", "k8s"],
-    &["server"],
+    &["k8s"],
+    &["install", "server"],
     &["daemon"],
 ];
 
@@ -74,8 +75,9 @@ fn the_agents_layers_import_one_way() {
 
 #[test]
 fn a_types_impl_is_in_one_file() {
-    let mut crates: Vec<_> =
-        ["agent", "cni-shim", "dataplane-ebpf", "weirctl"].map(|it| root().join(it)).into();
+    let mut crates: Vec<_> = ["agent", "cni-shim", "dataplane-ebpf", "kubectl-weir", "weirctl"]
+        .map(|it| root().join(it))
+        .into();
     crates.extend(fs::read_dir(root().join("crates")).unwrap().map(|entry| entry.unwrap().path()));
     let mut impls = BTreeMap::new();
     for (path, source) in crates.iter().flat_map(|folder| sources(&folder.join("src"))) {
@@ -98,4 +100,19 @@ fn a_types_impl_is_in_one_file() {
     assert!(impls.len() > 100, "only {} were found", impls.len());
     impls.retain(|_, is_at_home| !*is_at_home);
     assert!(impls.is_empty(), "not beside their type: {:#?}", impls.keys());
+}
+
+#[test]
+fn the_kubectl_plugin_needs_no_crate_that_only_linux_has() {
+    let args = "tree --locked --offline --package kubectl-weir --edges normal --prefix none";
+    let output = std::process::Command::new(env!("CARGO"))
+        .args(args.split(' '))
+        .current_dir(root())
+        .output()
+        .unwrap();
+    let tree = String::from_utf8(output.stdout).unwrap();
+    assert!(tree.contains("weir-view"), "{}", String::from_utf8_lossy(&output.stderr));
+    for name in ["aya", "netlink", "weir-bpf", "weir-net", "weir-wiring", "weir-install"] {
+        assert!(!tree.lines().any(|line| line.split(' ').next().unwrap().contains(name)), "{name}");
+    }
 }

@@ -22,7 +22,7 @@ use weir_dataplane::{
 };
 use weir_net::{
     ifb,
-    link::{Link, LinkHandle},
+    link::{IfIndex, Link, LinkHandle},
     nftables::{self, Selection},
     tc::{
         self,
@@ -30,15 +30,15 @@ use weir_net::{
         qdisc,
     },
 };
-use weir_policy::limits::Plan;
+use weir_policy::{limits::Plan, sharing::Pooling};
 use weir_wiring::{
     endpoint::Endpoint,
     link_record::{LinkRecord, LinkRecords},
-    queue_len,
+    queue_len, tso_sizing,
 };
 
 use super::{
-    desired::{Desired, FarEnd, Observed},
+    desired::{self, Desired, FarEnd, Observed},
     gso::GsoCap,
     pacer::{self, Role},
     resource::{Place, Resource},
@@ -75,6 +75,16 @@ pub struct Applied {
     pub counted_by_link: PerDirection<bool>,
     /// Whether a hook on the host end holds ingress to the limit, or soon will.
     pub has_host_out: bool,
+    pub pooling: Pooling,
+    pub pacers: PerDirection<Vec<PlacedPacer>>,
+}
+
+/// Where a pacer is.
+#[derive(Debug, Clone, Copy)]
+pub struct PlacedPacer {
+    pub link: IfIndex,
+    pub is_on_host: bool,
+    pub handle: u32,
 }
 
 /// An error's own condition, if it is one.
@@ -96,6 +106,7 @@ pub struct Applier<'a> {
     ifbs: PerDirection<Option<Link>>,
     tap: Option<Link>,
     created: Vec<RepairKind>,
+    pacers: PerDirection<Vec<PlacedPacer>>,
 }
 
 impl<'a> Applier<'a> {
@@ -119,13 +130,20 @@ impl<'a> Applier<'a> {
             ifbs: PerDirection::default(),
             tap: None,
             created: Vec::new(),
+            pacers: PerDirection::default(),
         })
     }
 
     /// Each resource that cannot be had is one more fact for the desired state, which
     /// then says how to do without it. `has_unseen_ingress` is the audit's verdict.
-    pub fn apply(mut self, plan: &Plan, has_unseen_ingress: bool) -> Result<Applied> {
-        let (mut observed, mut ensured) = (self.observe(plan, has_unseen_ingress)?, Vec::new());
+    pub fn apply(
+        mut self,
+        plan: &Plan,
+        pooling: &Pooling,
+        has_unseen_ingress: bool,
+    ) -> Result<Applied> {
+        let mut observed = self.observe(plan, pooling, has_unseen_ingress)?;
+        let mut ensured = Vec::new();
         let desired = loop {
             observed.is_add_waiting =
                 self.stage == Stage::Essential && self.datapath.hooks.is_attaching_slow();
@@ -148,6 +166,8 @@ impl<'a> Applier<'a> {
             created: self.created,
             is_partial: desired.is_partial,
             drain_time: desired.drain_time,
+            pooling: desired.pooling,
+            pacers: self.pacers,
         })
     }
 
@@ -159,10 +179,15 @@ impl<'a> Applier<'a> {
         self.datapath.features.attach == AttachMethod::Tcx
     }
 
-    fn observe(&self, plan: &Plan, has_unseen_ingress: bool) -> Result<Observed> {
+    fn observe(
+        &self,
+        plan: &Plan,
+        pooling: &Pooling,
+        has_unseen_ingress: bool,
+    ) -> Result<Observed> {
         let Endpoint { netlink, link, .. } = self.endpoint;
         let (host_end, has_tcx) = (self.endpoint.host_end(), self.has_tcx());
-        let limits_ingress = plan.enforced(Direction::Ingress).is_some();
+        let limits_ingress = desired::shaped(plan, pooling, Direction::Ingress).is_some();
         // The pod can raise the MTU of its own end, and with it its share of the sparse lane.
         let mtu = link.mtu.min(host_end.map_or(MAX_MTU, |end| end.link.mtu));
         let has_ingress_qdisc = !has_tcx
@@ -182,6 +207,7 @@ impl<'a> Applier<'a> {
                 }
                 Some(_) => FarEnd::HostEnd,
             },
+            pooling: pooling.clone(),
             has_tcx,
             has_ingress_qdisc,
             is_ingress_hidden: link.is_ipvlan_l3s(),
@@ -232,7 +258,6 @@ impl<'a> Applier<'a> {
     }
 
     fn ensure(&mut self, resource: Resource, desired: &Desired) -> Result<()> {
-        let config = |direction| &desired.entry.shapers[direction as usize];
         match resource {
             Resource::Hook(Hook::PodIn) => self.attach_pod_in(),
             Resource::Hook(hook) => self.attach(hook),
@@ -250,13 +275,26 @@ impl<'a> Applier<'a> {
                 self.datapath.maps.add_windows(self.slot)
             }
             Resource::Pacer(place) => self.ensure_pacer(place, desired),
-            Resource::GsoCap => {
-                let segments = config(Direction::Egress).gso_segments();
-                self.gso_caps().try_for_each(|cap| cap.set(segments))
+            Resource::GsoCap => self.gso_caps().try_for_each(|cap| cap.set(desired.gso_segments())),
+            Resource::TsoSizing => {
+                let Some(former) = tso_sizing::former(&self.endpoint.netns)? else { return Ok(()) };
+                self.update_link_record(|links| {
+                    links.tcp_tso_rtt_log.replace(former.clone()) != Some(former)
+                });
+                Ok(tso_sizing::set(&self.endpoint.netns)?)
             }
             Resource::Ifb(direction) => self.ensure_ifb(direction, desired),
             Resource::Forwarding(direction) => self.ensure_forwarding(direction, desired),
             Resource::FormerIfb => Ok(()),
+            Resource::Controls(direction) => {
+                self.datapath.maps.set_controls(self.slot, direction, desired.controls[direction])
+            }
+            Resource::OptionalCounters => {
+                if self.stage == Stage::Resync && self.old.flags.intersects(Flags::OPTIONAL) {
+                    return Ok(());
+                }
+                self.datapath.maps.add_optional_counters(self.slot)
+            }
             Resource::QueueLen => {
                 if self.stage != Stage::Resync {
                     self.update_link_record(|links| queue_len::note(self.endpoint, links));
@@ -293,12 +331,23 @@ impl<'a> Applier<'a> {
                 Ok(ends.try_for_each(|(_, end)| tc::pacer::remove(end.netlink, end.link.index))?)
             }
             Resource::GsoCap => self.gso_caps().try_for_each(|cap| cap.remove()),
+            Resource::TsoSizing => {
+                let Some(links) = self.link_records.load(self.id) else { return Ok(()) };
+                if links.tcp_tso_rtt_log.is_some() {
+                    tso_sizing::restore(netns, &links)?;
+                    self.update_link_record(|links| links.tcp_tso_rtt_log.take().is_some());
+                }
+                Ok(())
+            }
             // An ifb takes its rule along, but something else may have deleted the ifb.
             Resource::Forwarding(direction) if self.was_forwarding(direction) => {
                 let netns = if direction == Direction::Ingress { netns } else { &host.netns };
                 Ok(nftables::remove_forwarding(netns, &ifb::name(self.id))?)
             }
-            Resource::Forwarding(_) => Ok(()),
+            Resource::Forwarding(_) | Resource::OptionalCounters => Ok(()),
+            Resource::Controls(direction) => {
+                self.datapath.maps.set_controls(self.slot, direction, Default::default())
+            }
             Resource::Ifb(Direction::Ingress) => {
                 Ok(ifb::remove(netns, netlink, &ifb::name(self.id))?)
             }
@@ -307,7 +356,9 @@ impl<'a> Applier<'a> {
                 let former = ifb::get(netlink, &ifb::former_name(link.index))?;
                 Ok(former.map_or(Ok(()), |former| weir_net::link::delete(netlink, &former))?)
             }
-            Resource::UnshapedSubnets => self.datapath.maps.set_unshaped(self.slot, &[]),
+            Resource::UnshapedSubnets => {
+                self.datapath.maps.set_unshaped(self.slot, &Default::default())
+            }
             Resource::QueueLen => {
                 let Some(links) = self.link_records.load(self.id) else { return Ok(()) };
                 queue_len::restore(self.endpoint, &links)?;
@@ -485,13 +536,16 @@ impl<'a> Applier<'a> {
             let no_tap = || Condition::new(Reason::ForeignFilter, "nothing is mirrored to a tap");
             self.tap = Some(self.endpoint.mirror_tap()?.ok_or_else(no_tap)?);
         }
-        let direction = place.direction() as usize;
-        let (config, old) = (&desired.entry.shapers[direction], &self.old.shapers[direction]);
-        let mut has_installed = false;
+        let (direction, is_resync) = (place.direction(), self.stage == Stage::Resync);
+        let (mut has_installed, mut placed) = (false, Vec::new());
         for (nth, (_, end)) in self.links(place).into_iter().enumerate() {
             let role = self.role(place, nth)?;
-            has_installed |= pacer::ensure(end, role, config, old, self.stage == Stage::Resync)?;
+            has_installed |=
+                pacer::ensure(end, role, direction, &desired.entry, &self.old, is_resync)?;
+            let (link, is_on_host) = (end.link.index, end.is_on_host);
+            placed.push(PlacedPacer { link, is_on_host, handle: role.handle() });
         }
+        self.pacers[direction].extend(placed);
         self.created.extend(has_installed.then_some(RepairKind::Qdisc));
         Ok(())
     }

@@ -6,16 +6,21 @@ mod tests;
 
 use std::time::Duration;
 
-use ipnet::IpNet;
 use weir_api::{
     condition::{Condition, Reason},
-    rate::{Bandwidth, Direction},
+    rate::{Bandwidth, Direction, PerDirection, Rate},
 };
 use weir_dataplane::{
+    controls::ControlConfig,
     maps::{Attachment, Flags, Hook},
     shaper::{Pacer, ShaperConfig},
+    sharing::PoolKind,
 };
-use weir_policy::limits::Plan;
+use weir_policy::{
+    exemptions::Exemptions,
+    limits::Plan,
+    sharing::{PoolName, Pooling},
+};
 
 use super::resource::{Place, Resource};
 
@@ -41,6 +46,7 @@ pub struct Observed {
     pub pacer: Pacer,
     pub mtu: u32,
     pub far_end: FarEnd,
+    pub pooling: Pooling,
     /// Whether a hook needs no qdisc, and so is in nobody's way.
     pub has_tcx: bool,
     /// Whether the pod's interface has a `clsact` or `ingress` qdisc already.
@@ -70,6 +76,11 @@ impl Observed {
     }
 }
 
+/// What a direction's entry holds, if it is shaped at all: its limit, or else a pool's capacity.
+pub fn shaped(plan: &Plan, pooling: &Pooling, direction: Direction) -> Option<Bandwidth> {
+    plan.enforced(direction).or(pooling.least_capacity(direction).map(Bandwidth::from))
+}
+
 /// The default is an attachment that has nothing.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Desired {
@@ -79,7 +90,9 @@ pub struct Desired {
     pub untouched: Vec<Resource>,
     /// For the programs.
     pub entry: Attachment,
-    pub unshaped: Vec<IpNet>,
+    pub unshaped: Exemptions,
+    pub controls: PerDirection<ControlConfig>,
+    pub pooling: Pooling,
     pub conditions: Vec<Condition>,
     /// Whether hooks are left for after ADD has returned.
     pub is_partial: bool,
@@ -90,20 +103,27 @@ pub struct Desired {
 impl Desired {
     /// Fails if the attachment cannot even be counted.
     pub fn new(plan: &Plan, observed: &Observed) -> Result<Self, Condition> {
-        let mut desired = Self::default();
+        let mut desired = Self { pooling: observed.pooling.clone(), ..Self::default() };
         if observed.has_tcx {
             desired.count(plan, observed)?;
         }
         for direction in Direction::BOTH {
-            match plan.enforced(direction) {
+            match shaped(plan, &observed.pooling, direction) {
                 Some(limit) => desired.limit(direction, limit, observed),
                 None => desired.drain(direction, observed),
             }
         }
-        if plan.steers_windows && plan.enforced(Direction::Ingress).is_some() {
+        desired.share(plan, observed);
+        if plan.steers_windows && shaped(plan, &observed.pooling, Direction::Ingress).is_some() {
             desired.steer(observed);
         }
         desired.exempt(plan, observed);
+        desired.control(plan, observed);
+        desired.entry.flags.set(Flags::PEER_GROUPS, plan.counts_peers);
+        if desired.entry.flags.intersects(Flags::OPTIONAL) {
+            // Every limit holds without them.
+            let _ = desired.want(&[Resource::OptionalCounters], observed);
+        }
         desired.entry.flags.set(Flags::LINK_COUNTS_INGRESS, observed.is_ingress_hidden);
         if observed.entry.ifb != 0 {
             desired.leave_to_drain([Resource::FormerIfb], Direction::Ingress, observed);
@@ -181,7 +201,7 @@ impl Desired {
 
     /// Egress is counted at the host end if possible, out of the pod's reach.
     fn count(&mut self, plan: &Plan, observed: &Observed) -> Result<(), Condition> {
-        let has_pod_out = plan.enforced(Direction::Egress).is_some();
+        let has_pod_out = shaped(plan, &observed.pooling, Direction::Egress).is_some();
         if observed.far_end == FarEnd::HostEnd && !(has_pod_out && self.defers(observed)) {
             self.want(&[HOST_IN], observed)?;
             self.entry.flags.insert(Flags::HOST_IN);
@@ -204,6 +224,48 @@ impl Desired {
         let (rate, burst) = (limit.rate.bits_per_second(), limit.burst.map(|burst| burst.bits()));
         self.entry.shapers[direction as usize] =
             ShaperConfig::new(direction, rate, burst, observed.mtu, pacer);
+    }
+
+    fn share(&mut self, plan: &Plan, observed: &Observed) {
+        let (pooling, flags) = (&observed.pooling, &mut self.entry.flags);
+        for direction in Direction::BOTH {
+            for kind in PoolKind::BOTH {
+                flags.set(Flags::pool(direction, kind), pooling.has(direction, kind));
+            }
+            let is_pooled = flags.intersects(Flags::pools(direction));
+            flags
+                .set(Flags::pools_only(direction), is_pooled && plan.enforced(direction).is_none());
+        }
+        flags.set(Flags::ON_UPLINK, matches!(pooling.link, Some(PoolName::Uplink(_))));
+
+        if pooling.has(Direction::Egress, PoolKind::Link)
+            && let Err(failure) = self.want(&[Resource::TsoSizing], observed)
+        {
+            let message = format!("its packets may be large enough to delay others: {failure}");
+            self.report(Reason::SharingFailed, Direction::Egress, message);
+        }
+
+        // It learns which of the pod's flows through a Service stay on the node. Without it,
+        // those are only held to the pod's share.
+        if pooling.link == Some(PoolName::Node)
+            && observed.far_end != FarEnd::Unknown
+            && !self.defers(observed)
+        {
+            let _ = self.want(&[HOST_OUT], observed);
+        }
+    }
+
+    /// For [`Resource::GsoCap`]. A limit and a budget hold traffic on the node too, and so may cut
+    /// its packets. A link's pool must not.
+    pub fn gso_segments(&self) -> u32 {
+        let mut held = self.entry.shapers[Direction::Egress as usize];
+        if self.entry.flags.contains(Flags::EGRESS_POOLS_ONLY) {
+            held.bits_per_second = Rate::MAX.bits_per_second();
+        }
+        if let Some(budget) = self.pooling.capacities.egress[PoolKind::Budget as usize] {
+            held.bits_per_second = held.bits_per_second.min(budget.bits_per_second());
+        }
+        held.gso_segments()
     }
 
     /// Egress is queued on the pod's interface, or else on the host, or else policed.
@@ -316,6 +378,52 @@ impl Desired {
                 let message = format!("slowing TCP by loss: {failure}");
                 self.report(Reason::NoSteering, Direction::Ingress, message);
             }
+        }
+    }
+
+    fn control(&mut self, plan: &Plan, observed: &Observed) {
+        self.controls = PerDirection::from_fn(|direction| plan.controls(direction));
+        for direction in Direction::BOTH {
+            if !self.controls[direction].is_set() {
+                continue;
+            }
+            let (hook, flags) = self.place_for_controls(direction, observed);
+            let wanted: Vec<_> = hook.into_iter().chain([Resource::Controls(direction)]).collect();
+            match self.want(&wanted, observed) {
+                Ok(()) => self.entry.flags.insert(flags),
+                Err(failure) => {
+                    let message = format!(
+                        "its {direction} has no packet rate, connection rate or DSCP: {failure}"
+                    );
+                    self.conditions
+                        .push(Condition::new(Reason::ControlsFailed, message).about(direction));
+                }
+            }
+        }
+    }
+
+    /// A hook that every packet passes, and one that is there anyway if possible.
+    fn place_for_controls(
+        &self,
+        direction: Direction,
+        observed: &Observed,
+    ) -> (Option<Resource>, Flags) {
+        let (flags, has) = (self.entry.flags, |hook| self.resources.contains(&hook));
+        match direction {
+            Direction::Egress
+                if flags.contains(Flags::HOST_IN)
+                    || (observed.far_end == FarEnd::HostEnd && !has(POD_OUT)) =>
+            {
+                (Some(HOST_IN), Flags::EGRESS_CONTROLS | Flags::HOST_IN)
+            }
+            Direction::Egress => (Some(POD_OUT), Flags::EGRESS_CONTROLS),
+            Direction::Ingress if flags.contains(Flags::IFB_OUT) => {
+                (None, Flags::INGRESS_CONTROLS_IN_POD)
+            }
+            Direction::Ingress if has(POD_IN) || observed.far_end == FarEnd::Unknown => {
+                (Some(POD_IN), Flags::INGRESS_CONTROLS_IN_POD)
+            }
+            Direction::Ingress => (Some(HOST_OUT), Flags::INGRESS_CONTROLS_AT_HOST),
         }
     }
 

@@ -62,13 +62,22 @@ impl Escapes {
         let indexes: Vec<_> = endpoint.pod_ends().iter().map(|(_, end)| end.link.index).collect();
         let links = stats::sum(&endpoint.host.netlink, nsid, &indexes)?;
         let Some(counted) = maps.counters(slot)? else { return Ok(()) };
+        let optional = maps.optional(slot)?;
         for direction in Direction::BOTH {
             let (limit, (passed, counters)) =
                 (&entry.shapers[direction as usize], &counted[direction as usize]);
             if !limit.is_limited() {
                 continue;
             }
-            let packets = dropped_behind_links(direction, entry.flags, counters);
+            let mut packets = dropped_behind_links(direction, entry.flags, counters);
+            let is_ahead = match direction {
+                Direction::Ingress => entry.flags.contains(Flags::INGRESS_CONTROLS_AT_HOST),
+                Direction::Egress => !entry.flags.contains(Flags::HOST_IN),
+            };
+            if !is_ahead {
+                let controls = &optional[direction as usize];
+                packets += controls.over_packet_rate + controls.over_connection_rate;
+            }
             let dropped =
                 Volume { packets, bytes: packets * u64::from(endpoint.link.mtu + wire::ETHERNET) };
             let sample =

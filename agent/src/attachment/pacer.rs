@@ -5,11 +5,11 @@ use std::time::Duration;
 use anyhow::Result;
 use weir_api::{
     condition::{Condition, Reason},
-    rate::Rate,
+    rate::{Direction, Rate},
 };
 use weir_dataplane::{
-    maps::class,
-    shaper::{Pacer, ShaperConfig},
+    maps::{Attachment, Flags, class},
+    shaper::Pacer,
 };
 use weir_net::{
     link::LinkHandle,
@@ -29,20 +29,30 @@ pub enum Role {
     Side,
 }
 
-/// Makes the link's pacer fit `config`, and says whether it had to be installed.
+impl Role {
+    pub const fn handle(self) -> u32 {
+        if matches!(self, Self::Side) { class::SIDE_QDISC } else { class::QDISC }
+    }
+}
+
+/// Makes the link's pacer fit a direction of `entry`, and says whether it had to be installed.
 /// `old` is what the programs have now. A resync trusts the pacer's settings.
 pub fn ensure(
     end: LinkHandle<'_>,
     role: Role,
-    config: &ShaperConfig,
-    old: &ShaperConfig,
+    direction: Direction,
+    entry: &Attachment,
+    old: &Attachment,
     is_resync: bool,
 ) -> Result<bool> {
+    let [config, old] = [entry, old].map(|it| &it.shapers[direction as usize]);
+    let rate = Rate::clamped(config.bits_per_second);
     let spec = match config.pacer {
         Pacer::FQ if role == Role::WithFilter => PacerSpec::FqUnderPrio,
         Pacer::FQ => PacerSpec::Fq,
         _ => PacerSpec::Htb {
-            rate: Rate::clamped(config.bits_per_second),
+            rate: if entry.flags.contains(Flags::pools_only(direction)) { Rate::MAX } else { rate },
+            share: entry.flags.intersects(Flags::pools(direction)).then_some(rate),
             burst: Duration::from_nanos(config.burst.nanos()),
         },
     };
@@ -54,13 +64,12 @@ pub fn ensure(
         pacer::remove(end.netlink, end.link.index)?;
         root = Root::Default;
     }
-    if !is_there || !is_resync {
-        let handle = if role == Role::Side { class::SIDE_QDISC } else { class::QDISC };
-        if let Err(error) = pacer::set(end.netlink, end.link.index, &root, handle, spec) {
-            // Another program's root may have come meanwhile.
-            free_root(end)?;
-            return Err(error.into());
-        }
+    if (!is_there || !is_resync)
+        && let Err(error) = pacer::set(end.netlink, end.link.index, &root, role.handle(), spec)
+    {
+        // Another program's root may have come meanwhile.
+        free_root(end)?;
+        return Err(error.into());
     }
     Ok(!is_there)
 }

@@ -35,20 +35,27 @@ pub enum Resource {
     Pacer(Place),
     /// On the pod's interface.
     GsoCap,
+    /// The pod's sysctl that has TCP size its packets by their rate.
+    TsoSizing,
     Ifb(Direction),
     /// The nftables rule that sends packets to that ifb.
     Forwarding(Direction),
     /// The ifb that release 0.1.0 made in the pod.
     FormerIfb,
     UnshapedSubnets,
+    /// A direction's packet rate, connection rate and DSCP.
+    Controls(Direction),
+    /// Those of exempt bytes, of peer groups, and of what the controls drop.
+    OptionalCounters,
     /// The note of which links had a `txqueuelen` of 0 before they got a qdisc.
     QueueLen,
 }
 
 impl Resource {
     /// Every one, in an order in which they can be removed.
-    pub const ALL: [Self; 22] = [
+    pub const ALL: [Self; 26] = [
         Self::GsoCap,
+        Self::TsoSizing,
         Self::Pacer(Place::PodEnd),
         Self::Hook(Hook::PodOut),
         Self::Forwarding(Direction::Egress),
@@ -67,6 +74,9 @@ impl Resource {
         Self::FlowTable(Direction::Ingress),
         Self::WindowTable,
         Self::UnshapedSubnets,
+        Self::Controls(Direction::Ingress),
+        Self::Controls(Direction::Egress),
+        Self::OptionalCounters,
         Self::Hook(Hook::HostIn),
         Self::Hook(Hook::PodIn),
         Self::QueueLen,
@@ -84,9 +94,13 @@ impl Resource {
                 Some(direction)
             }
             Self::Pacer(place) => Some(place.direction()),
-            Self::GsoCap | Self::Hook(Hook::PodOut | Hook::HostIn) => Some(Direction::Egress),
+            Self::GsoCap | Self::TsoSizing | Self::Hook(Hook::PodOut | Hook::HostIn) => {
+                Some(Direction::Egress)
+            }
             Self::FormerIfb | Self::WindowTable | Self::Hook(_) => Some(Direction::Ingress),
-            Self::UnshapedSubnets | Self::QueueLen => None,
+            Self::UnshapedSubnets | Self::Controls(_) | Self::OptionalCounters | Self::QueueLen => {
+                None
+            }
         }
     }
 }

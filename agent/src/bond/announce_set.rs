@@ -14,10 +14,19 @@ use weir_net::{
     netns::Netns,
 };
 
+use super::frames::{FrameBuilder, vlan_tag};
+
 /// The most interfaces and addresses announced for one bond, so that no pod
 /// can hold up another's failover.
 const MAX_INTERFACES: usize = 256;
-const MAX_ADDRESSES: usize = 1024;
+pub const MAX_ADDRESSES: usize = 1024;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Announcement {
+    Addresses,
+    /// Only for the switches.
+    Rarp,
+}
 
 /// The bond itself, or a VLAN or macvlan on it.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -58,6 +67,20 @@ impl AnnounceSet {
             interfaces.push(Interface { index: link.index, mac, tags, addresses, is_router });
         }
         Ok(Self { mac: bond.mac, interfaces })
+    }
+
+    /// What tells the network where each interface is. `mac` is the bond's, and `vlan` the uplink's.
+    pub fn frames(&self, mac: Mac, vlan: u16, kind: Announcement) -> impl Iterator<Item = Vec<u8>> {
+        self.interfaces.iter().flat_map(
+            move |Interface { mac: own, tags, addresses, is_router, .. }| {
+                let tags: Vec<_> = vlan_tag(vlan).into_iter().chain(tags.clone()).collect();
+                let sender = FrameBuilder { mac: own.unwrap_or(mac), tags: &tags };
+                if kind == Announcement::Rarp || addresses.is_empty() {
+                    return vec![sender.rarp()];
+                }
+                addresses.iter().map(|net| sender.announcement(net.addr(), *is_router)).collect()
+            },
+        )
     }
 
     /// The VLAN on which `target` is a neighbour.

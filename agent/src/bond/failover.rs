@@ -21,7 +21,8 @@ use tracing::info;
 use weir_api::record::NetnsCookie;
 use weir_bpf::{Datapath, MmapArrays, Tracer};
 use weir_dataplane::bond::Device;
-use weir_net::{link::IfIndex, netlink::Netlink};
+use weir_net::link::IfIndex;
+use weir_wiring::endpoint::Host;
 
 use self::{
     commands::{MonitorCommand, MonitorHandle},
@@ -31,7 +32,10 @@ use super::{
     spec::BondSpec,
     worker::{self, Worker},
 };
-use crate::{status::bonds::BondStatusStore, supervisor::Supervisor};
+use crate::{
+    status::bonds::{BondStatusStore, Tracing},
+    supervisor::Supervisor,
+};
 
 /// How long the node's first bond waits for the tracing programs.
 const TRACER_TIMEOUT: Duration = Duration::from_secs(3);
@@ -39,6 +43,7 @@ const TRACER_TIMEOUT: Duration = Duration::from_secs(3);
 /// The controller's hold on the monitor and the tracing programs.
 pub struct Failover {
     pub monitor: Arc<MonitorHandle>,
+    pub worker: Worker,
     status: Arc<BondStatusStore>,
     /// Until the first bond needs it.
     tracer: Option<Tracer>,
@@ -57,16 +62,15 @@ impl Failover {
         if tracer.is_attached() {
             set_traced(&handle, status);
         }
-        let monitor = Monitor::new(arrays, carriers, worker, handle.clone(), commands)?;
+        let monitor = Monitor::new(arrays, carriers, worker.clone(), handle.clone(), commands)?;
         supervisor.spawn_thread("failover", move || {
             priority::run_ahead_of_pods();
             monitor.run();
         })?;
-        let (host, monitor, shown) = (Netlink::open()?, handle.clone(), status.clone());
-        supervisor.spawn_thread("bond worker", move || {
-            worker::run(tasks, arrays, &host, &monitor, &shown)
-        })?;
-        Ok(Self { monitor: handle, status: status.clone(), tracer: Some(tracer) })
+        let (host, monitor, shown) = (Host::open()?, handle.clone(), status.clone());
+        supervisor
+            .spawn_thread("bond worker", move || worker::run(tasks, &host, &monitor, &shown))?;
+        Ok(Self { monitor: handle, worker, status: status.clone(), tracer: Some(tracer) })
     }
 
     /// Hands a bond to the tracer and to the monitor, which has chosen a member when
@@ -101,7 +105,12 @@ impl Failover {
             match tracer.attach() {
                 Ok(()) => set_traced(&monitor, &status),
                 Err(error) if is_upgrade => info!("the earlier tracing programs stay: {error:#}"),
-                Err(error) => info!("bonds fail over only while the agent runs: {error:#}"),
+                Err(error) => {
+                    info!("bonds fail over only while the agent runs: {error:#}");
+                    // A cause between these two can hold the verifier's whole log.
+                    status
+                        .set_tracing(Tracing::Refused(format!("{error}: {}", error.root_cause())));
+                }
             }
         };
         if thread::Builder::new().name("tracer".into()).spawn(attach).is_ok() && !is_upgrade {
@@ -112,5 +121,5 @@ impl Failover {
 
 fn set_traced(monitor: &MonitorHandle, status: &BondStatusStore) {
     monitor.send(MonitorCommand::StopPolling);
-    status.set_traced();
+    status.set_tracing(Tracing::Running);
 }

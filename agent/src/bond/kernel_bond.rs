@@ -10,16 +10,22 @@ use rtnetlink::{
     },
 };
 use weir_api::{
+    annotations::DRAINED_LINKS,
     bond::Member,
     bond_status::{BondStatus, Datapath, LinkState, LinkStatus},
 };
+use weir_dataplane::bond::MemberIndex;
 use weir_net::{
+    address,
     link::{self, Link},
     netlink::{attribute, number},
 };
 use weir_wiring::endpoint::Endpoint;
 
-use crate::status::bonds::BondSnapshot;
+use super::{announce_set::MAX_ADDRESSES, drains::Drains, spec::MemberName};
+use crate::status::bonds::{BondSnapshot, InterfaceFacts};
+
+pub const NO_DRAIN: &str = "the kernel's driver runs this bond, and cannot drain a link";
 
 const IFLA_BOND_MODE: u16 = 1;
 const IFLA_BOND_ACTIVE_SLAVE: u16 = 2;
@@ -27,23 +33,41 @@ const IFLA_BOND_SLAVE_STATE: u16 = 1;
 const IFLA_BOND_SLAVE_MII_STATUS: u16 = 2;
 const IFLA_BOND_SLAVE_LINK_FAILURE_COUNT: u16 = 3;
 
-pub fn snapshot(endpoint: &Endpoint<'_>, members: &[Member]) -> Result<BondSnapshot> {
+pub fn snapshot(
+    endpoint: &Endpoint<'_>,
+    members: &[Member],
+    drains: &Drains,
+) -> Result<BondSnapshot> {
     let links = link::list(&endpoint.netlink)?;
     let bond =
         links.iter().find(|link| link.index == endpoint.link.index).context("the bond is gone")?;
     let ports = || links.iter().filter(|link| link.controller == Some(bond.index));
     let active = attribute(&bond.data, IFLA_BOND_ACTIVE_SLAVE).and_then(number);
     let mode = attribute(&bond.data, IFLA_BOND_MODE).and_then(<[u8]>::first);
+    let link_of = |member: &Member| ports().find(|it| it.name == member.name.as_str());
+    let mut problems = Vec::new();
+    for (index, member) in MemberIndex::all().zip(members) {
+        let name = MemberName { index, name: member.name.to_string(), permanent_mac: member.mac };
+        if drains.is_annotated(&name, link_of(member)) {
+            problems.push(format!("{DRAINED_LINKS} names {}, but {NO_DRAIN}", member.name));
+        }
+    }
     let status = BondStatus {
         datapath: Datapath::Kernel,
         mode: mode.map(|mode| BondMode::from(*mode).to_string()).unwrap_or_default(),
         active: ports().find(|link| Some(link.index.0) == active).map(|link| link.name.clone()),
-        links: (members.iter())
-            .map(|member| link_status(member, ports().find(|it| it.name == member.name.as_str())))
-            .collect(),
+        links: members.iter().map(|member| link_status(member, link_of(member))).collect(),
+        problems,
         ..BondStatus::default()
     };
     Ok(BondSnapshot { status, ..BondSnapshot::default() })
+}
+
+pub fn facts(endpoint: &Endpoint<'_>) -> Result<InterfaceFacts> {
+    let own =
+        address::list(&endpoint.netlink)?.into_iter().filter(|it| it.link == endpoint.link.index);
+    let addresses = own.map(|address| address.net).take(MAX_ADDRESSES).collect();
+    Ok(InterfaceFacts { mac: endpoint.link.mac, addresses, ..InterfaceFacts::default() })
 }
 
 fn link_status(member: &Member, link: Option<&Link>) -> LinkStatus {

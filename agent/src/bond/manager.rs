@@ -1,28 +1,32 @@
-//! The node's bonded attachments: making each forward, and `weirctl failover`.
+//! The node's bonded attachments: making each forward, `weirctl failover`, and drains.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::Ordering::SeqCst},
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result};
 use weir_api::{
+    annotations::DRAINED_LINKS,
     bond::{BondRecord, MacPolicy},
     bond_status::{BondStatus, LinkState, LinkStatus},
-    names::{AttachmentId, Mac, UplinkName},
+    names::{AttachmentId, UplinkName},
     protocol::{Refusal, RefusalKind},
     record::Record,
     text::{Printable, Quoted},
 };
-use weir_bpf::{Datapath, HookPoint, MmapArrays, Position};
+use weir_bpf::{Datapath, HookPoint, Position};
 use weir_dataplane::{
     bond::{BondId, FdbKey, MacAddr, MemberIndex},
     maps::{Hook, Slot},
 };
 use weir_net::{
     link::{self, LinkHandle},
-    netlink::Netlink,
     packet_socket::PacketSocket,
     tc::filter::TcAttachType,
 };
-use weir_policy::uplinks::UplinkSpecs;
+use weir_policy::uplinks::{MAX_DRAINED_LINKS, UplinkSpecs};
 use weir_wiring::{
     claim::Claim,
     endpoint::{Endpoint, Host},
@@ -30,15 +34,19 @@ use weir_wiring::{
 };
 
 use super::{
+    drains::{self, BondName, Drains},
     failover::{Failover, commands::MonitorCommand},
     kernel_bond,
     members::{self, MemberAttacher},
-    port::BondPort,
+    port::{BondPort, PortOutputs},
     spec::{BondSpec, MemberName},
     uplink::Uplinks,
     wiring, worker,
 };
 use crate::status::{bonds::BondStatusStore, counters::RepairKind};
+
+/// How often the links that the Node's annotation drains are looked up again.
+const DRAIN_LOOKUP_INTERVAL: Duration = Duration::from_secs(2);
 
 /// One pass over one attachment.
 #[derive(Clone, Copy)]
@@ -48,8 +56,6 @@ pub struct PortJob<'a> {
     /// A bond's own members, in order.
     pub claims: &'a [Claim],
     pub slot: Slot,
-    /// Whether nothing is known to have changed since the last pass.
-    pub is_resync: bool,
 }
 
 impl PortJob<'_> {
@@ -65,10 +71,20 @@ impl PortJob<'_> {
         link: LinkHandle<'_>,
     ) -> Result<Option<RepairKind>> {
         let (attachment, slot) = (self.record.id(), self.slot);
-        let (side, position) = (TcAttachType::Ingress, Position::Last);
+        let (side, position) = match hook {
+            // It takes no frame that another program could want.
+            Hook::PortOut => (TcAttachType::Egress, Position::Anywhere),
+            _ => (TcAttachType::Ingress, Position::Last),
+        };
         let point = HookPoint { attachment, slot, hook, instance: 0, link, side, position };
         Ok(members::attach(datapath, point)?.then_some(RepairKind::Hook))
     }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum DrainChange {
+    Drain,
+    Undrain,
 }
 
 /// One bonded attachment.
@@ -83,16 +99,25 @@ struct Bonded {
 
 pub struct BondManager {
     pub uplinks: Uplinks,
-    arrays: MmapArrays,
+    outputs: PortOutputs,
     failover: Failover,
     status: Arc<BondStatusStore>,
+    drains: Drains,
+    next_drain_lookup: Instant,
     attachments: BTreeMap<AttachmentId, Bonded>,
 }
 
 impl BondManager {
-    pub fn new(arrays: MmapArrays, failover: Failover, status: Arc<BondStatusStore>) -> Self {
-        let uplinks = Uplinks::new(arrays, status.clone());
-        Self { uplinks, arrays, failover, status, attachments: BTreeMap::new() }
+    pub fn new(outputs: PortOutputs, failover: Failover, drains: Drains) -> Self {
+        Self {
+            uplinks: Uplinks::new(outputs.arrays, outputs.status.clone()),
+            status: outputs.status.clone(),
+            attachments: BTreeMap::new(),
+            next_drain_lookup: Instant::now(),
+            outputs,
+            failover,
+            drains,
+        }
     }
 
     pub fn sync_uplinks(
@@ -101,7 +126,15 @@ impl BondManager {
         host: &Host,
         desired: UplinkSpecs,
     ) -> Result<Vec<RepairKind>> {
-        self.uplinks.sync(datapath, &mut self.failover, host, desired)
+        self.drains
+            .retain(|bond| !matches!(bond, BondName::Uplink(name) if !desired.contains_key(name)));
+        // No event tells of a group that a pod has joined or left, but its report does.
+        for port in self.attachments.values().filter_map(|bonded| bonded.port.as_ref()) {
+            if port.bond.is_uplink() && self.outputs.arrays.listener(port.slot).has_reported() {
+                self.failover.worker.sync_links(port);
+            }
+        }
+        self.uplinks.sync(datapath, &mut self.failover, host, desired, &self.drains)
     }
 
     /// Makes a bonded attachment forward, and returns what was not there. Any other
@@ -124,8 +157,9 @@ impl BondManager {
         let port = match wiring {
             BondRecord::Kernel { members } => {
                 self.status.add_attachment(slot, BondId::own(slot), record);
-                self.status
-                    .publish(BondId::own(slot), kernel_bond::snapshot(job.endpoint, members)?);
+                self.status.set_facts(slot, kernel_bond::facts(job.endpoint)?);
+                let snapshot = kernel_bond::snapshot(job.endpoint, members, &self.drains)?;
+                self.status.publish(BondId::own(slot), snapshot);
                 return Ok(created);
             }
             BondRecord::Links { mac_policy, all_members_active, options, .. } => {
@@ -136,32 +170,33 @@ impl BondManager {
                 spec.all_active = *all_members_active;
                 datapath.bonds.connect_own(slot, job.port()?.link.index);
                 created = add_own_members(datapath, job, &mut spec, last)?;
+                spec.drained = self.drains.mask(BondName::Attachment(id), &spec);
                 if *mac_policy == MacPolicy::Active {
                     created.extend(job.attach(datapath, Hook::BondIn, job.endpoint.pod_end())?);
                 }
                 self.run_own_bond(datapath, job, spec)?
             }
             BondRecord::Uplink { uplink, vlan, mac, .. } => {
-                let bond = self.uplinks.spec(uplink)?.id;
+                let BondSpec { id: bond, max_mtu, .. } = *self.uplinks.spec(uplink)?;
                 let key = FdbKey::new(
                     bond.segment(vlan.map_or(0, |vlan| vlan.get())),
                     MacAddr::new(mac.0),
                 );
                 datapath.bonds.connect_to_uplink(slot, job.port()?.link.index, key)?;
-                self.add_port(job, bond)?
+                let port = self.add_port(job, bond)?;
+                port.max_mtu.store(max_mtu.unwrap_or(u32::MAX), SeqCst);
+                port
             }
         };
         created.extend(job.attach(datapath, Hook::PortIn, job.port()?)?);
-        // A pod on an uplink has events for all that matters to it, except its port.
-        let has_link = self.arrays.bond(port.bond).state().active().is_some();
-        if !job.is_resync || !port.bond.is_uplink() || job.port()?.link.is_up() != has_link {
-            worker::sync_links(
-                &port,
-                self.arrays,
-                &job.endpoint.host.netlink,
-                &self.failover.monitor,
-            )?;
+        // Without the tracing programs, no switch happens that the agent does not announce.
+        if self.status.is_traced() {
+            let attached = job.attach(datapath, Hook::PortOut, job.port()?)?;
+            if port.has_timer_hook.swap(true, SeqCst) {
+                created.extend(attached);
+            }
         }
+        worker::sync_links(&port, job.endpoint.host, &self.failover.monitor)?;
         Ok(created)
     }
 
@@ -188,9 +223,11 @@ impl BondManager {
             return Ok(port.clone());
         }
         let links = (endpoint.link.index, job.port()?.link.index);
-        let port = Arc::new(BondPort::new(record, (slot, bond), &endpoint.netns, links)?);
-        self.failover.monitor.call(|reply| MonitorCommand::AddPort(port.clone(), reply))??;
+        let port =
+            BondPort::new(record, (slot, bond), &endpoint.netns, links, self.outputs.clone())?;
+        let port = Arc::new(port);
         self.status.add_attachment(slot, bond, record);
+        self.failover.monitor.call(|reply| MonitorCommand::AddPort(port.clone(), reply))??;
         Ok(bonded.port.insert(port).clone())
     }
 
@@ -224,7 +261,7 @@ impl BondManager {
     pub fn switch_own(
         &self,
         record: &Record,
-        host: &Netlink,
+        host: &Host,
         to: Option<&str>,
     ) -> Result<BondStatus, Refusal> {
         let Some(Bonded { port: Some(port), spec: Some(spec), .. }) =
@@ -234,8 +271,7 @@ impl BondManager {
         };
         self.switch(spec, to)?;
         // So that the old link can be unplugged as soon as the command returns.
-        worker::sync_links(port, self.arrays, host, &self.failover.monitor)
-            .map_err(Refusal::failed)?;
+        worker::sync_links(port, host, &self.failover.monitor).map_err(Refusal::failed)?;
         self.show(spec.id)
     }
 
@@ -247,7 +283,8 @@ impl BondManager {
     ) -> Result<BondStatus, Refusal> {
         let id = BondId::own(self.attachments.get(&record.id()).ok_or_else(not_running)?.slot);
         let members = wiring(record).map_or(&[][..], BondRecord::members);
-        let snapshot = || kernel_bond::snapshot(endpoint, members).map_err(Refusal::failed);
+        let snapshot =
+            || kernel_bond::snapshot(endpoint, members, &self.drains).map_err(Refusal::failed);
         let status = snapshot()?.status;
         let link = match to {
             Some(name) => Some(
@@ -267,6 +304,10 @@ impl BondManager {
     }
 
     fn switch(&self, spec: &BondSpec, to: Option<&str>) -> Result<(), Refusal> {
+        if spec.is_balanced() {
+            let advice = "balance-xor uses all its links; take one out with `weirctl drain`";
+            return Err(RefusalKind::Invalid.because(advice));
+        }
         let index =
             spec.names.iter().find(|member| Some(member.name.as_str()) == to).map(|it| it.index);
         if let (Some(name), None) = (to, index) {
@@ -279,6 +320,128 @@ impl BondManager {
         } else {
             Err(unfit(&self.show(spec.id)?, to))
         }
+    }
+
+    pub fn drain_uplink(
+        &mut self,
+        name: &UplinkName,
+        link: &str,
+        change: DrainChange,
+    ) -> Result<BondStatus, Refusal> {
+        let spec = self
+            .uplinks
+            .spec(name)
+            .map_err(|error| RefusalKind::Unknown.because(error.to_string()))?
+            .clone();
+        self.drain(BondName::Uplink(name), &spec, link, change)?;
+        self.show(spec.id)
+    }
+
+    pub fn drain_own(
+        &mut self,
+        record: &Record,
+        host: &Host,
+        link: &str,
+        change: DrainChange,
+    ) -> Result<BondStatus, Refusal> {
+        if matches!(wiring(record), Some(BondRecord::Kernel { .. })) {
+            let advice =
+                format!("{}; use `weirctl failover`, or datapath ebpf", kernel_bond::NO_DRAIN);
+            return Err(RefusalKind::Invalid.because(advice));
+        }
+        let Some(Bonded { port: Some(port), spec: Some(spec), .. }) =
+            self.attachments.get(&record.id())
+        else {
+            return Err(not_running());
+        };
+        let (port, spec) = (port.clone(), spec.clone());
+        self.drain(BondName::Attachment(record.id()), &spec, link, change)?;
+        // As for a switch.
+        worker::sync_links(&port, host, &self.failover.monitor).map_err(Refusal::failed)?;
+        self.show(spec.id)
+    }
+
+    fn drain(
+        &mut self,
+        bond: BondName<'_>,
+        spec: &BondSpec,
+        selector: &str,
+        change: DrainChange,
+    ) -> Result<(), Refusal> {
+        let link = |member: &MemberName| spec.member(member.index).map(|it| &it.link);
+        let member = spec.names.iter().find(|it| drains::names(selector, it, link(it)));
+        let name = match member {
+            Some(member) => &member.name,
+            // It has left the bond since it was drained.
+            None if self.drains.has(bond, selector) => selector,
+            None => return Err(no_such_link(&self.show(spec.id)?, selector)),
+        };
+        self.drains.set(bond, name, change == DrainChange::Drain).map_err(Refusal::failed)?;
+        self.apply_drains().map_err(Refusal::failed)?;
+        if change == DrainChange::Undrain
+            && member.is_some_and(|it| self.drains.is_annotated(it, link(it)))
+        {
+            let problem = format!(
+                "{} stays drained by the Node's annotation {DRAINED_LINKS}",
+                Printable(name)
+            );
+            return Err(RefusalKind::Invalid.because(problem));
+        }
+        Ok(())
+    }
+
+    /// Every bond in eBPF.
+    fn specs(&self) -> impl Iterator<Item = (BondName<'_>, &BondSpec)> {
+        let own = self.attachments.iter();
+        let own = own.filter_map(|(id, it)| Some((BondName::Attachment(*id), it.spec.as_ref()?)));
+        self.uplinks.specs().map(|(name, spec)| (BondName::Uplink(name), spec)).chain(own)
+    }
+
+    fn apply_drains(&self) -> Result<()> {
+        for (name, spec) in self.specs() {
+            let drained = self.drains.mask(name, spec);
+            if drained != self.outputs.arrays.bond(spec.id).drained() {
+                self.failover
+                    .monitor
+                    .call(|reply| MonitorCommand::Drain(spec.id, drained, reply))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Follows the Node's annotation. It costs nothing while that names no link.
+    pub fn sync_drains(&mut self, host: &Host, selectors: &[String]) -> Result<()> {
+        let (most, now) = (&selectors[..selectors.len().min(MAX_DRAINED_LINKS)], Instant::now());
+        if most == self.drains.annotated() && (most.is_empty() || now < self.next_drain_lookup) {
+            return Ok(());
+        }
+        self.next_drain_lookup = now + DRAIN_LOOKUP_INTERVAL;
+        let mut unknown = self.drains.set_annotated(most, &link::list(&host.netlink)?);
+        for (_, spec) in self.specs() {
+            for member in &spec.names {
+                let link = spec.member(member.index).map(|it| &it.link);
+                unknown.retain(|selector| !drains::names(selector, member, link));
+            }
+        }
+        let problem = |it| {
+            format!(
+                "the Node's {DRAINED_LINKS} names {}, which is no link that Weir knows",
+                Quoted(it)
+            )
+        };
+        let mut problems: Vec<_> = unknown.into_iter().map(problem).collect();
+        if selectors.len() > MAX_DRAINED_LINKS {
+            problems.push(format!(
+                "only the first {MAX_DRAINED_LINKS} links of the Node's {DRAINED_LINKS} are drained"
+            ));
+        }
+        self.status.set_drain_problems(problems);
+        self.apply_drains()
+    }
+
+    /// For an attachment that has ended.
+    pub fn forget_drains(&mut self, id: AttachmentId) {
+        self.drains.retain(|bond| !matches!(bond, BondName::Attachment(other) if other == id));
     }
 
     fn show(&self, id: BondId) -> Result<BondStatus, Refusal> {
@@ -314,8 +477,9 @@ fn add_own_members(
             .map(|link| attacher.add_member(index, link, last.and_then(|it| it.member(index))));
         match added {
             Some(Ok(mut member)) => {
-                member.probe_mac =
-                    (spec.policy == Some(MacPolicy::None)).then(|| probe_mac(key, index));
+                // From the bond's address, a standby's probe would draw the pod's traffic.
+                member.probe_mac = (spec.policy == Some(MacPolicy::None))
+                    .then(|| veth::member_mac(key, index.get()));
                 spec.members[index.get()] = Some(member);
             }
             // One member's trouble must not stop a running bond from failing over.
@@ -329,18 +493,13 @@ fn add_own_members(
     Ok(attacher.created)
 }
 
-/// Where all members have the bond's address, a standby's probe from it would
-/// draw the pod's traffic to that standby.
-fn probe_mac(id: AttachmentId, index: MemberIndex) -> Mac {
-    let Mac(mut octets) = veth::mac_for(id);
-    octets[0] ^= 0x08;
-    octets[5] ^= index.get() as u8;
-    Mac(octets)
-}
-
 fn describe(links: &[LinkStatus]) -> String {
     let one = |link: &LinkStatus| {
-        let state = if link.active { "active".to_owned() } else { link.state.to_string() };
+        let state = match (link.active, link.drained) {
+            (true, _) => "active".to_owned(),
+            (false, true) => "drained".to_owned(),
+            (false, false) => link.state.to_string(),
+        };
         format!("{} ({state})", Printable(&link.name))
     };
     links.iter().map(one).collect::<Vec<_>>().join(", ")

@@ -1,40 +1,52 @@
-//! One pod interface on a bond, and all that follows a switch but has to wait
-//! for RTNL: MAC addresses, the members' filters, and the pod's carrier.
+//! One pod interface on a bond, and all that follows a switch or a change in the pod but has to
+//! wait for RTNL: MAC addresses, MTUs, filters, and the pod's carrier.
 //!
 //! [`BondPort::sync_links`] looks at the active state and makes the links match, so
 //! it does not matter how many switches it has missed.
 
-use std::{
-    collections::BTreeSet,
-    sync::{Arc, Mutex, atomic::AtomicBool},
+use std::sync::{
+    Arc, Mutex,
+    atomic::{AtomicBool, AtomicU32, Ordering::SeqCst},
 };
 
 use anyhow::{Context, Result};
-use rtnetlink::packet_route::link::LinkFlags;
+use bytemuck::Zeroable;
 use weir_api::{
     bond::{BondRecord, MacPolicy},
-    names::Mac,
     record::Record,
 };
-use weir_bpf::MmapArrays;
+use weir_bpf::{AnnouncementMap, MmapArrays};
 use weir_dataplane::{
-    bond::{Bond, BondFlags, BondId, MemberIndex},
+    bond::{Announcements, BondFlags, BondId, MemberIndex, MemberMask},
     maps::Slot,
 };
 use weir_net::{
-    link::{self, IfIndex, Link},
-    multicast,
-    netlink::Netlink,
+    link::{self, IfIndex, LinkHandle},
     netns::Netns,
     packet_socket::PacketSocket,
     watch::LinkWatcher,
 };
+use weir_wiring::endpoint::Host;
 
-use super::{announce_set::AnnounceSet, frames::FrameBuilder, mac_policy};
-use crate::sync::lock;
+use super::{
+    announce_set::{AnnounceSet, Announcement},
+    frames::FrameBuilder,
+    listening,
+    settings::{BondLinks, Obstacles},
+    timer,
+};
+use crate::{
+    status::bonds::{BondStatusStore, InterfaceFacts},
+    sync::lock,
+};
 
-/// The most multicast addresses copied to a member.
-const MAX_GROUPS: usize = 1024;
+/// What every port writes to.
+#[derive(Clone)]
+pub struct PortOutputs {
+    pub arrays: MmapArrays,
+    pub announcements: Arc<Mutex<AnnouncementMap>>,
+    pub status: Arc<BondStatusStore>,
+}
 
 pub struct BondPort {
     pub record: Record,
@@ -46,6 +58,11 @@ pub struct BondPort {
     pub watcher: LinkWatcher,
     /// Whether it is waiting for the worker.
     pub is_queued: AtomicBool,
+    /// Whether it has the hook that takes its [`timer`]'s requests.
+    pub has_timer_hook: AtomicBool,
+    /// On an uplink, the node config's bound.
+    pub max_mtu: AtomicU32,
+    outputs: PortOutputs,
     /// `None` until it is first synced. The lock is never held for long.
     announce_set: Mutex<Option<Arc<AnnounceSet>>>,
     /// Held while its links are synced.
@@ -65,17 +82,21 @@ impl BondPort {
         (slot, bond): (Slot, BondId),
         netns: &Netns,
         (interface, ifindex): (IfIndex, IfIndex),
+        outputs: PortOutputs,
     ) -> Result<Self> {
         Ok(Self {
             watcher: LinkWatcher::of_links_and_addresses(netns)?,
             record: record.clone(),
             is_queued: AtomicBool::new(false),
+            has_timer_hook: AtomicBool::new(false),
+            max_mtu: AtomicU32::new(0),
             announce_set: Mutex::default(),
             is_released: Mutex::new(false),
             slot,
             bond,
             interface,
             ifindex,
+            outputs,
         })
     }
 
@@ -96,45 +117,67 @@ impl BondPort {
         *lock(&self.is_released) = true;
     }
 
-    pub fn sync_links(&self, arrays: MmapArrays, host: &Netlink) -> Result<Synced> {
+    pub fn sync_links(&self, host: &Host) -> Result<Synced> {
         let is_released = lock(&self.is_released);
         let netns = if *is_released { None } else { Netns::find(&self.record.netns)? };
         let (Some(netns), Some(wiring)) = (netns, super::wiring(&self.record)) else {
             return Ok(Synced::Unchanged);
         };
-        let netlink = netns.netlink()?;
-        let links = link::list(&netlink)?;
-        let find = |index: IfIndex| links.iter().find(|link| link.index == index);
-        let own = find(self.interface).context("the bond's interface is gone")?;
-        let bond = arrays.bond(self.bond);
-        let present = |member_index| {
-            Some((member_index, find(IfIndex(bond.member(member_index).ifindex.get() as u32))?))
+        let (pod, is_on_host) = (&netns.netlink()?, self.bond.is_uplink());
+        let (outer_netns, outer) =
+            if is_on_host { (&host.netns, &host.netlink) } else { (&netns, pod) };
+        let in_pod = link::list(pod)?;
+        let find = |index| in_pod.iter().find(|link| link.index == index);
+        let find_outer = |index| {
+            if is_on_host { link::by_index(outer, index) } else { Ok(find(index).cloned()) }
         };
-        let members = MemberIndex::all().filter_map(present).collect();
-        let pod = Pod { netns: &netns, netlink: &netlink, bond, own, members };
+        let own = find(self.interface).context("the bond's interface is gone")?;
+        let port = &find_outer(self.ifindex)?.context("the bond's port is gone")?;
+        let (bond, mut members) = (self.outputs.arrays.bond(self.bond), Vec::new());
+        for member_index in MemberIndex::all() {
+            let index = IfIndex(bond.member(member_index).ifindex.get() as u32);
+            if index.0 != 0 {
+                members.extend(find_outer(index)?.map(|link| (member_index, link)));
+            }
+        }
+        let links = BondLinks { netns: &netns, pod, outer, bond, own, port, members };
 
-        // A member that refuses an address must not cost the pod the rest.
-        let (moved, announce_set, filtered, raised) = match wiring {
+        // A member that refuses one setting must not cost the pod the rest.
+        let mut obstacles = Obstacles::default();
+        let (moved, raised, announce_set, followed) = match wiring {
             BondRecord::Links { mac_policy, members, .. } => {
                 let spares: Vec<_> = members.iter().filter_map(|member| member.mac).collect();
-                let moved = pod.apply_policy(*mac_policy, &spares);
-                let raised = self.set_carrier(bond, &netlink);
-                let announce_set = AnnounceSet::read(&netns, &netlink, own, &links)?;
-                let filtered = pod.copy_filters(*mac_policy, &announce_set);
-                (moved, announce_set, filtered, raised)
+                let (moved, raised) =
+                    (links.apply_policy(*mac_policy, &spares), links.set_carrier());
+                let announce_set = AnnounceSet::read(&netns, pod, own, &in_pod)?;
+                let filtered = links.copy_filters(*mac_policy, &announce_set);
+                (moved, raised, announce_set, filtered.and(links.pass_on_mtu(&mut obstacles)))
             }
             // Whatever else the pod has made cannot send.
             BondRecord::Uplink { mac, .. } => {
-                let raised = self.set_carrier(bond, host);
-                let announce_set = AnnounceSet::read(&netns, &netlink, own, &[])?;
-                (Ok(false), AnnounceSet { mac: Some(*mac), ..announce_set }, Ok(()), raised)
+                let raised = links.set_carrier();
+                let announce_set =
+                    AnnounceSet { mac: Some(*mac), ..AnnounceSet::read(&netns, pod, own, &[])? };
+                let followed =
+                    listening::update(self.outputs.arrays.listener(self.slot), &netns, pod, own)
+                        .and(links.keep_mac(*mac, &mut obstacles))
+                        .and(links.follow_mtu_within(self.max_mtu.load(SeqCst), &mut obstacles));
+                (Ok(false), raised, announce_set, followed)
             }
             BondRecord::Kernel { .. } => return Ok(Synced::Unchanged),
         };
         let announce_set = Arc::new(announce_set);
         let old = lock(&self.announce_set).replace(announce_set.clone());
+        let mut timed = Ok(());
+        if self.has_timer_hook.load(SeqCst) {
+            let port = LinkHandle { netns: outer_netns, netlink: outer, link: port, is_on_host };
+            timed =
+                self.store_announcements(&links, &announce_set).and_then(|()| timer::start(port));
+        }
+        // The bond works without its timer.
+        self.publish(&announce_set, obstacles, timed.err());
         let (has_moved, has_come_up) = (moved?, raised?);
-        filtered?;
+        followed?;
         if has_moved || has_come_up || old.as_ref().is_none_or(|old| old.mac != announce_set.mac) {
             return Ok(Synced::NeedsAnnouncement);
         }
@@ -144,15 +187,50 @@ impl BondPort {
         Ok(Synced::Unchanged)
     }
 
-    /// A veth has carrier while its other end is up. Says whether it came back.
-    fn set_carrier(&self, bond: &Bond, netlink: &Netlink) -> Result<bool> {
-        let port = link::by_index(netlink, self.ifindex)?.context("the bond's port is gone")?;
-        let has_link = bond.state().active().is_some();
-        if port.is_up() != has_link {
-            let flags = if has_link { LinkFlags::Up } else { LinkFlags::empty() };
-            link::set_flags(netlink, &port, LinkFlags::Up, flags)?;
+    fn publish(
+        &self,
+        announce_set: &AnnounceSet,
+        obstacles: Obstacles,
+        timer_error: Option<anyhow::Error>,
+    ) {
+        let Obstacles { undone, narrow_member } = obstacles;
+        let facts = InterfaceFacts {
+            mac: announce_set.mac,
+            addresses: announce_set.interfaces.iter().flat_map(|it| it.addresses.clone()).collect(),
+            timer_error: timer_error.map(|error| format!("{error:#}")),
+            narrow_member,
+        };
+        self.outputs.status.set_facts(self.slot, facts);
+        for message in undone {
+            self.outputs.status.report_undone(self.slot, message);
         }
-        Ok(has_link && !port.is_up())
+    }
+
+    /// For the programs to send after a switch, if the agent is down by then.
+    fn store_announcements(&self, links: &BondLinks<'_>, announce_set: &AnnounceSet) -> Result<()> {
+        let senders = match super::wiring(&self.record) {
+            Some(BondRecord::Links { mac_policy: MacPolicy::Active, .. }) => links
+                .members
+                .iter()
+                .map(|(index, link)| (MemberMask::only(*index), link.mac))
+                .collect(),
+            _ => vec![(MemberMask::ALL, announce_set.mac)],
+        };
+        let frames_of = |mac| announce_set.frames(mac, self.vlan(), Announcement::Addresses);
+        let mut queues: Vec<_> = senders
+            .into_iter()
+            .filter_map(|(members, mac)| Some((members, frames_of(mac?))))
+            .collect();
+        // In turns, so that each member has its share of the room.
+        let mut stored = Announcements::zeroed();
+        for _ in 0..stored.frames.len() {
+            for (members, frames) in &mut queues {
+                if let Some(frame) = frames.next() {
+                    stored.push(*members, &frame);
+                }
+            }
+        }
+        lock(&self.outputs.announcements).set(self.slot, &stored)
     }
 
     /// An address may have been another pod's a moment ago. These go out as the
@@ -173,58 +251,6 @@ impl BondPort {
         if !frames.is_empty() {
             let socket = PacketSocket::open(netns)?;
             frames.iter().for_each(|frame| socket.send(self.interface, frame));
-        }
-        Ok(())
-    }
-}
-
-/// A bond over a pod's own links, as it is now.
-struct Pod<'a> {
-    netns: &'a Netns,
-    netlink: &'a Netlink,
-    bond: &'a Bond,
-    own: &'a Link,
-    members: Vec<(MemberIndex, &'a Link)>,
-}
-
-impl Pod<'_> {
-    /// Says whether an address changed.
-    fn apply_policy(&self, policy: MacPolicy, spares: &[Mac]) -> Result<bool> {
-        let active = self.bond.state().active();
-        let active = self
-            .members
-            .iter()
-            .find(|(member_index, _)| Some(*member_index) == active)
-            .map(|it| it.1);
-        let members: Vec<_> = self.members.iter().map(|(_, link)| *link).collect();
-        let changes = mac_policy::changes(policy, self.own, &members, active, spares);
-        for (link, mac) in &changes {
-            let change = link::change(link.index).address(mac.0.to_vec()).build();
-            link::set(self.netlink, format_args!("give {} the MAC {mac}", link.name), change)?;
-        }
-        Ok(!changes.is_empty())
-    }
-
-    /// Every member listens for all that the bond does, so a switch has no
-    /// filter to move, and works without the agent.
-    ///
-    /// No event tells of a group that the pod joins, hence all multicast. The
-    /// list is for NICs that may not do that, such as an untrusted VF.
-    fn copy_filters(&self, policy: MacPolicy, announce_set: &AnnounceSet) -> Result<()> {
-        // A NIC also filters VLANs, and replies to an address that only probes.
-        let needs_all = self.own.is_promiscuous
-            || announce_set.interfaces.iter().any(|it| it.mac.is_some() || !it.tags.is_empty())
-            || (policy == MacPolicy::None && self.bond.has(BondFlags::PROBES));
-        let mask = LinkFlags::Promisc | LinkFlags::Allmulti;
-        let flags = if needs_all { mask } else { LinkFlags::Allmulti };
-        let table = multicast::memberships(self.netns)?;
-        let joined = table.iter().filter(|entry| entry.link == self.own.index);
-        let groups: BTreeSet<_> = joined.map(|entry| entry.address).take(MAX_GROUPS).collect();
-        for (_, link) in &self.members {
-            if link.flags & mask != flags {
-                link::set_flags(self.netlink, link, mask, flags)?;
-            }
-            multicast::set_groups(self.netns, link, &table, &groups)?;
         }
         Ok(())
     }

@@ -4,11 +4,11 @@ use std::{sync::Arc, time::Duration};
 
 use rtnetlink::packet_route::link::LinkFlags;
 use weir_api::{
-    bond::{BondOptions, MacPolicy},
+    bond::{BondMode, BondOptions, MacPolicy, XmitHashPolicy},
     bond_status::{BondStatus, LinkStatus, Speed},
     names::Mac,
 };
-use weir_dataplane::bond::{BondFlags, BondId, MAX_MEMBERS, MemberIndex};
+use weir_dataplane::bond::{BondFlags, BondId, MAX_MEMBERS, MemberIndex, MemberMask};
 use weir_net::{
     link::{Link, VlanTag},
     packet_socket::PacketSocket,
@@ -26,6 +26,9 @@ pub struct BondSpec {
     /// `None` for an uplink.
     pub policy: Option<MacPolicy>,
     pub all_active: bool,
+    pub drained: MemberMask,
+    /// For an uplink: the most that the node config lets a pod set.
+    pub max_mtu: Option<u32>,
     /// The VLAN of an uplink's probes.
     pub probe_tag: Option<VlanTag>,
     pub members: [Option<MemberLink>; MAX_MEMBERS],
@@ -89,6 +92,8 @@ impl BondSpec {
             primary: None,
             policy: None,
             all_active: false,
+            drained: MemberMask::NONE,
+            max_mtu: None,
             probe_tag: None,
             members: Default::default(),
             names: Vec::new(),
@@ -103,9 +108,15 @@ impl BondSpec {
         Some(millis(self.options.arp_interval)).filter(|interval| !interval.is_zero())
     }
 
+    pub fn is_balanced(&self) -> bool {
+        self.options.mode == BondMode::BalanceXor
+    }
+
     pub fn rules(&self) -> Rules {
         Rules {
-            primary: self.primary,
+            mode: self.options.mode,
+            drained: self.drained,
+            primary: self.primary.filter(|_| !self.is_balanced()),
             reselect: self.options.primary_reselect,
             updelay: millis(self.options.updelay),
             downdelay: millis(self.options.downdelay),
@@ -116,7 +127,13 @@ impl BondSpec {
     pub fn flags(&self) -> BondFlags {
         let mut flags = BondFlags::empty();
         flags.set(BondFlags::PROBES, self.probe_interval().is_some());
-        flags.set(BondFlags::ALL_ACTIVE, self.all_active);
+        flags.set(BondFlags::ALL_ACTIVE, self.all_active || self.is_balanced());
+        flags.set(BondFlags::BALANCE, self.is_balanced());
+        flags |= match self.options.xmit_hash_policy.unwrap_or_default() {
+            XmitHashPolicy::Layer2 => BondFlags::empty(),
+            XmitHashPolicy::Layer23 => BondFlags::HASH_ADDRESSES,
+            XmitHashPolicy::Layer34 => BondFlags::HASH_PORTS,
+        };
         flags.set(BondFlags::OWN_ADDRESSES, self.policy == Some(MacPolicy::Active));
         flags.set(BondFlags::HAS_DOWNDELAY, self.options.downdelay != 0);
         flags.set(BondFlags::ANNOUNCES, self.options.num_grat_arp != 0);
@@ -135,7 +152,7 @@ impl BondSpec {
             links.push(LinkStatus { name, permanent_mac, speed, xdp, ..LinkStatus::default() });
         }
         let status = BondStatus {
-            mode: "active-backup".to_owned(),
+            mode: self.options.mode.to_string(),
             mac_policy: self.policy,
             options: Some(self.options.clone()),
             problems: self.problems.clone(),
@@ -143,7 +160,10 @@ impl BondSpec {
             ..BondStatus::default()
         };
         let members = self.names.iter().map(|name| name.index).collect();
-        BondSnapshot { status, members, is_polled: self.needs_poll() }
+        let is_bond =
+            |member: &MemberLink| member.link.is_kind("bond") || member.link.is_kind("team");
+        let is_over_bond = self.present().any(|(_, member)| is_bond(member));
+        BondSnapshot { status, members, is_polled: self.needs_poll(), is_over_bond }
     }
 
     pub fn present(&self) -> impl Iterator<Item = (MemberIndex, &MemberLink)> {

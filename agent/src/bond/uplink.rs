@@ -2,7 +2,7 @@
 //! and go, and giving them back.
 
 mod membership;
-mod resolve;
+pub mod resolve;
 pub mod restore;
 
 use std::{
@@ -14,13 +14,14 @@ use std::{
 use anyhow::{Context, Result, anyhow};
 use weir_api::{
     names::{AttachmentId, UplinkName},
+    rate::Rate,
     record::NetnsCookie,
 };
 use weir_bpf::{Datapath, MmapArrays};
 use weir_dataplane::bond::{MAX_UPLINKS, MemberIndex};
 use weir_net::{
     changes::Changes,
-    link::{self, Link},
+    link::{self, IfIndex, Link},
     netlink::Netlink,
     packet_socket::PacketSocket,
     watch::LinkWatcher,
@@ -30,6 +31,7 @@ use weir_wiring::endpoint::Host;
 
 use self::restore::{member_links, restore_links};
 use super::{
+    drains::{BondName, Drains},
     failover::{
         Failover,
         commands::{MonitorCommand, MonitorHandle},
@@ -79,6 +81,24 @@ impl Uplinks {
         })
     }
 
+    pub fn specs(&self) -> impl Iterator<Item = (&UplinkName, &BondSpec)> {
+        self.running.iter()
+    }
+
+    /// Each running uplink's links, and the speed of those in use together.
+    pub fn links(&self) -> impl Iterator<Item = (&UplinkName, Vec<IfIndex>, Option<Rate>)> {
+        self.running.iter().map(|(name, spec)| {
+            let bond = self.arrays.bond(spec.id);
+            // With every link down there is no speed to follow.
+            let counted =
+                bond.in_use().or(spec.present().take(1).map(|(index, _)| index).collect());
+            let members = spec.present().filter(|(index, _)| counted.has(*index));
+            let speeds = members.map(|(_, member)| Some(member.speed?.rate()?.bits_per_second()));
+            let speed = speeds.sum::<Option<u64>>().and_then(Rate::new);
+            (name, member_links(bond).into_iter().flatten().collect(), speed)
+        })
+    }
+
     /// The largest MTU that all the uplink's links carry. It is an error if
     /// none of them is on this node.
     pub fn mtu(&self, name: &UplinkName, host: &Netlink) -> Result<u32> {
@@ -110,6 +130,7 @@ impl Uplinks {
         failover: &mut Failover,
         host: &Host,
         desired: UplinkSpecs,
+        drains: &Drains,
     ) -> Result<Vec<RepairKind>> {
         let is_stale = failover.monitor.host_changed.load(SeqCst) && !desired.is_empty();
         let due = self.last.as_ref().filter(|(last, _)| *last == desired).map(|(_, due)| *due);
@@ -122,7 +143,7 @@ impl Uplinks {
         let mut created = Vec::new();
         self.failures.clear();
         for (name, uplink) in &desired {
-            match self.apply(datapath, failover, host, (name, uplink), has_overflowed) {
+            match self.apply(datapath, failover, host, (name, uplink), drains, has_overflowed) {
                 Ok(more) => created.extend(more),
                 Err(error) => {
                     drop(self.failures.insert(name.clone(), format!("uplink {name}: {error:#}")))
@@ -183,6 +204,7 @@ impl Uplinks {
         failover: &mut Failover,
         host: &Host,
         (name, desired): (&UplinkName, &UplinkSpec),
+        drains: &Drains,
         has_overflowed: bool,
     ) -> Result<Vec<RepairKind>> {
         let key = key_of(name)?;
@@ -203,6 +225,8 @@ impl Uplinks {
         membership::add_members(&mut attacher, &self.links, &mut spec, desired, last);
         let MemberAttacher { created, problems, .. } = attacher;
         spec.problems = problems;
+        spec.drained = drains.mask(BondName::Uplink(name), &spec);
+        spec.max_mtu = desired.mtu;
         let mut snapshot = spec.snapshot();
         snapshot.status.uplink = Some(name.clone());
         self.status.publish(id, snapshot);

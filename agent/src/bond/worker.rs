@@ -5,9 +5,8 @@ use std::sync::{Arc, Weak, atomic::Ordering::SeqCst, mpsc};
 use anyhow::Result;
 use tracing::warn;
 use weir_api::text::Printable;
-use weir_bpf::MmapArrays;
 use weir_dataplane::bond::{ActiveState, BondId};
-use weir_net::netlink::Netlink;
+use weir_wiring::endpoint::Host;
 
 use super::{
     failover::commands::{MonitorCommand, MonitorHandle},
@@ -44,13 +43,8 @@ impl Worker {
 }
 
 /// Syncs a port's links on the calling thread.
-pub fn sync_links(
-    port: &BondPort,
-    arrays: MmapArrays,
-    host: &Netlink,
-    monitor: &MonitorHandle,
-) -> Result<()> {
-    let synced = port.sync_links(arrays, host);
+pub fn sync_links(port: &BondPort, host: &Host, monitor: &MonitorHandle) -> Result<()> {
+    let synced = port.sync_links(host);
     // After an error, some of the work may be done.
     if !matches!(synced, Ok(Synced::Unchanged)) {
         monitor.send(MonitorCommand::Announce(port.bond, port.slot));
@@ -60,8 +54,7 @@ pub fn sync_links(
 
 pub fn run(
     tasks: mpsc::Receiver<Task>,
-    arrays: MmapArrays,
-    host: &Netlink,
+    host: &Host,
     monitor: &MonitorHandle,
     status: &BondStatusStore,
 ) {
@@ -72,7 +65,7 @@ pub fn run(
                 let Some(port) = port.upgrade() else { continue };
                 port.is_queued.store(false, SeqCst);
                 // The next resync tries again.
-                if let Err(error) = sync_links(&port, arrays, host, monitor) {
+                if let Err(error) = sync_links(&port, host, monitor) {
                     let record = &port.record;
                     warn!(pod = %record.pod_name(), interface = %record.interface, "{}", Printable(&format!("{error:#}")));
                 }

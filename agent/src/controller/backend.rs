@@ -6,12 +6,13 @@ use anyhow::Result;
 use weir_api::{
     bond_status::BondStatus,
     names::{AttachmentId, UplinkName},
+    peer_groups::PeerGroups,
     protocol::Refusal,
     record::{NetnsCookie, Record},
 };
 use weir_dataplane::maps::Slot;
 use weir_net::{link::IfIndex, netns::Netns};
-use weir_policy::{limits::Plan, uplinks::UplinkSpecs};
+use weir_policy::{limits::Plan, sharing::SharedLinks, uplinks::UplinkSpecs};
 use weir_wiring::presence::Presence;
 
 use crate::{
@@ -20,6 +21,8 @@ use crate::{
         drift::Drift,
         search::Candidate,
     },
+    bond::manager::DrainChange,
+    sharing::pools::LinkSync,
     status::counters::RepairKind,
 };
 
@@ -73,12 +76,35 @@ pub trait Backend {
     /// It costs next to nothing while nothing has changed. Returns what it repaired.
     fn sync_uplinks(&mut self, desired: UplinkSpecs) -> Result<Vec<RepairKind>>;
 
+    /// The same for the pools of the links that are `shared`.
+    fn sync_pools(&mut self, shared: SharedLinks) -> LinkSync;
+
+    /// It costs nothing while they stay the same.
+    fn set_peer_groups(&mut self, groups: &PeerGroups) -> Result<()>;
+
     /// The largest MTU that all the uplink's links carry.
     fn uplink_mtu(&self, name: &UplinkName) -> Result<u32>;
 
     fn fail_over_uplink(&self, name: &UplinkName, to: Option<&str>) -> Result<BondStatus, Refusal>;
 
     fn fail_over(&self, record: &Record, to: Option<&str>) -> Result<BondStatus, Refusal>;
+
+    fn drain_uplink(
+        &mut self,
+        name: &UplinkName,
+        link: &str,
+        change: DrainChange,
+    ) -> Result<BondStatus, Refusal>;
+
+    fn drain(
+        &mut self,
+        record: &Record,
+        link: &str,
+        change: DrainChange,
+    ) -> Result<BondStatus, Refusal>;
+
+    /// Drains the links that the Node's annotation names, in every bond.
+    fn sync_drains(&mut self, selectors: &[String]) -> Result<()>;
 
     fn set_bypass(&mut self, on: bool) -> Result<()>;
 }

@@ -17,6 +17,7 @@ use weir_api::{
     paths::RunDir,
     record::Record,
     store::{self, Versioned},
+    traffic_policy::{Labels, TrafficPolicy},
 };
 use weir_policy::cluster::{Cluster, PodInfo};
 
@@ -101,6 +102,16 @@ struct Saved {
     namespaces: BTreeMap<String, Annotations>,
     pods: Vec<(PodName, PodInfo)>,
     departed: BTreeMap<AttachmentId, PodInfo>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    last_good: BTreeMap<String, Annotations>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    policies: BTreeMap<String, Arc<TrafficPolicy>>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    invalid_policies: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    node_labels: Labels,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    namespace_labels: BTreeMap<String, Labels>,
 }
 
 impl Versioned for Saved {
@@ -117,19 +128,38 @@ impl ClusterFile {
     pub fn load(&self) -> Option<Cluster> {
         let loaded = store::load::<Saved>(&self.path)
             .inspect_err(|error| warn!("the last view of the cluster is lost: {error}"));
-        let Saved { node, namespaces, pods, departed, .. } =
-            loaded.ok()?.filter(|saved| saved.node_name == self.node_name)?;
-        Some(Cluster { node, namespaces, pods: pods.into_iter().collect(), departed })
+        let saved = loaded.ok()?.filter(|saved| saved.node_name == self.node_name)?;
+        Some(Cluster {
+            node: saved.node,
+            namespaces: saved.namespaces,
+            pods: saved.pods.into_iter().collect(),
+            departed: saved.departed,
+            last_good: saved.last_good,
+            policies: saved.policies,
+            invalid_policies: saved.invalid_policies,
+            node_labels: saved.node_labels,
+            namespace_labels: saved.namespace_labels,
+        })
     }
 
     pub fn save(&self, cluster: &Cluster) {
-        let Cluster { node, namespaces, mut pods, mut departed } = cluster.clone();
-        for pod in pods.values_mut().chain(departed.values_mut()) {
+        let mut cluster = cluster.clone();
+        for pod in cluster.pods.values_mut().chain(cluster.departed.values_mut()) {
             (pod.annotations)
                 .retain(|key, value| key != INTERFACES || value.len() <= MAX_INTERFACES_BYTES);
         }
-        let (node_name, pods) = (self.node_name.clone(), pods.into_iter().collect());
-        let saved = Saved { node_name, node, namespaces, pods, departed };
+        let saved = Saved {
+            node_name: self.node_name.clone(),
+            node: cluster.node,
+            namespaces: cluster.namespaces,
+            pods: cluster.pods.into_iter().collect(),
+            departed: cluster.departed,
+            last_good: cluster.last_good,
+            policies: cluster.policies,
+            invalid_policies: cluster.invalid_policies,
+            node_labels: cluster.node_labels,
+            namespace_labels: cluster.namespace_labels,
+        };
         if let Err(error) = store::save(&self.path, &saved) {
             warn!("{error}");
         }

@@ -1,6 +1,9 @@
 //! How the rest of the agent reaches the controller's thread.
 
-use std::sync::{Arc, Mutex, mpsc};
+use std::{
+    sync::{Arc, Mutex, mpsc},
+    time::Duration,
+};
 
 use tokio::sync::oneshot;
 use weir_api::{
@@ -12,21 +15,29 @@ use weir_api::{
 use weir_dataplane::maps::Slot;
 use weir_policy::{cluster::Cluster, limits::Override};
 
-use crate::{attachment::drift::Drift, sync::lock};
+use crate::{attachment::drift::Drift, bond::manager::DrainChange, sync::lock};
 
 pub type Reply<T> = oneshot::Sender<Result<T, Refusal>>;
 
 /// Holds a view of the cluster until the controller takes it, or a newer one replaces it.
 pub type LatestCluster = Arc<Mutex<Option<Cluster>>>;
 
+/// What `weirctl set` or `unset` asks for.
+#[derive(Debug, Clone, Copy)]
+pub enum OverrideChange {
+    Set(Override),
+    SetFor(Override, Duration),
+    Unset,
+}
+
 pub enum Command {
     /// Answered once the limits are in force.
     Apply(AttachmentId, Reply<()>),
     Release(AttachmentId, Reply<()>),
-    /// `weirctl set`, or without limits `unset`. The reply lists what it was about.
+    /// The reply lists what it was about.
     Override {
         target: Target,
-        limits: Option<Override>,
+        change: OverrideChange,
         reply: Reply<Vec<AttachmentId>>,
     },
     Bypass(bool, Reply<()>),
@@ -39,6 +50,12 @@ pub enum Command {
     Failover {
         target: BondTarget,
         to: Option<String>,
+        reply: Reply<BondListing>,
+    },
+    Drain {
+        target: BondTarget,
+        link: String,
+        change: DrainChange,
         reply: Reply<BondListing>,
     },
     /// The slot's ingress comes by a path that misses the host end.

@@ -6,6 +6,7 @@ mod tests;
 use std::{path::PathBuf, sync::Arc};
 
 use anyhow::{Error, Result, anyhow, bail};
+use sha2::{Digest, Sha256};
 use tracing::{error, info, warn};
 use weir_api::{
     condition::{Condition, Reason},
@@ -22,6 +23,7 @@ pub struct ConfigFile {
     /// What the file held when it was last read, or why it could not be.
     seen: Option<Result<Vec<u8>, String>>,
     config: Arc<NodeConfig>,
+    sha256: Option<String>,
     problem: Option<String>,
 }
 
@@ -33,8 +35,14 @@ impl ConfigFile {
             // `weirctl doctor` would take an earlier agent's config for this one's.
             store::remove(&last_good_path).unwrap_or_else(|error| warn!("{error}"));
         }
-        let mut file =
-            Self { path, last_good_path, seen: None, config: Arc::default(), problem: None };
+        let mut file = Self {
+            path,
+            last_good_path,
+            seen: None,
+            sha256: None,
+            config: Arc::default(),
+            problem: None,
+        };
         file.reload();
         if let Some(problem) = &file.problem {
             let Some(config) = file.last_good().and_then(|text| NodeConfig::parse(&text).ok())
@@ -48,6 +56,11 @@ impl ConfigFile {
 
     pub fn current(&self) -> &Arc<NodeConfig> {
         &self.config
+    }
+
+    /// Of the file as it was last read, accepted or not.
+    pub fn sha256(&self) -> Option<String> {
+        self.sha256.clone()
     }
 
     /// Why the file as it stands is not in use.
@@ -77,6 +90,7 @@ impl ConfigFile {
                 self.problem = Some(problem);
             }
         }
+        self.sha256 = contents.as_ref().ok().map(|bytes| format!("{:x}", Sha256::digest(bytes)));
         self.seen = Some(contents);
         true
     }

@@ -9,13 +9,14 @@ use anyhow::{Result, bail, ensure};
 use weir_api::{
     bond_status::BondStatus,
     names::{AttachmentId, UplinkName},
+    peer_groups::PeerGroups,
     protocol::Refusal,
     rate::Direction,
     record::{NetnsCookie, Record},
 };
 use weir_dataplane::maps::Slot;
 use weir_net::{link::IfIndex, netns::Netns};
-use weir_policy::uplinks::UplinkSpecs;
+use weir_policy::{sharing::SharedLinks, uplinks::UplinkSpecs};
 use weir_wiring::presence::Presence;
 
 use super::backend::{Backend, Job};
@@ -25,6 +26,8 @@ use crate::{
         drift::Drift,
         search::Candidate,
     },
+    bond::manager::DrainChange,
+    sharing::pools::LinkSync,
     status::counters::RepairKind,
 };
 
@@ -124,6 +127,14 @@ impl Backend for Fake {
         Ok(Vec::new())
     }
 
+    fn sync_pools(&mut self, _: SharedLinks) -> LinkSync {
+        LinkSync::default()
+    }
+
+    fn set_peer_groups(&mut self, _: &PeerGroups) -> Result<()> {
+        Ok(())
+    }
+
     fn uplink_mtu(&self, _: &UplinkName) -> Result<u32> {
         bail!("the fake has no uplinks")
     }
@@ -134,6 +145,23 @@ impl Backend for Fake {
 
     fn fail_over(&self, _: &Record, _: Option<&str>) -> Result<BondStatus, Refusal> {
         Err(Refusal::failed("the fake has no bonds"))
+    }
+
+    fn drain_uplink(
+        &mut self,
+        _: &UplinkName,
+        _: &str,
+        _: DrainChange,
+    ) -> Result<BondStatus, Refusal> {
+        Err(Refusal::failed("the fake has no uplinks"))
+    }
+
+    fn drain(&mut self, _: &Record, _: &str, _: DrainChange) -> Result<BondStatus, Refusal> {
+        Err(Refusal::failed("the fake has no bonds"))
+    }
+
+    fn sync_drains(&mut self, _: &[String]) -> Result<()> {
+        Ok(())
     }
 
     fn set_bypass(&mut self, _: bool) -> Result<()> {

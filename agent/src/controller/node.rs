@@ -15,13 +15,17 @@ use weir_api::{
     condition::{Condition, Reason},
     names::{AttachmentId, UplinkName},
     paths::RunDir,
+    peer_groups::PeerGroups,
     protocol::Refusal,
+    rate::Direction,
     record::{Kind, NetnsCookie, Record},
+    status::Pacer,
 };
-use weir_bpf::{CounterMaps, Datapath, pins::BypassSwitch};
+use weir_bpf::{CounterMaps, Datapath, METERS_KEY, PeerGroupMaps, pins::BypassSwitch};
 use weir_dataplane::{
     bond::{BondId, MemberIndex},
     maps::{Flags, Hook, Owner, Slot},
+    sharing::PoolKind,
 };
 use weir_net::{
     link::{self, IfIndex},
@@ -29,7 +33,10 @@ use weir_net::{
     nsid::NetnsId,
     peer::HostEnd,
 };
-use weir_policy::uplinks::UplinkSpecs;
+use weir_policy::{
+    sharing::{PoolName, SharedLinks},
+    uplinks::UplinkSpecs,
+};
 use weir_wiring::{
     endpoint::{Endpoint, Host},
     link_record::{LinkRecord, LinkRecords},
@@ -49,25 +56,36 @@ use crate::{
     },
     bond::{
         self,
-        manager::{BondManager, PortJob},
+        manager::{BondManager, DrainChange, PortJob},
     },
     dirs::Dirs,
+    sharing::{
+        LinkSpecs, UplinkLinks,
+        htb_rates::{HtbRates, Target},
+        pools::{LinkSync, Member, Pools},
+    },
     status::{
         counters::RepairKind,
         link_counters::{LinkCounters, PodLinks},
+        store::StatusStore,
     },
 };
 
 /// The hooks that DEL need not wait for. Those of a bond's members are not among
 /// them, since the members go on to other uses.
-const RETIRED_HOOKS: [Hook; 5] =
-    [Hook::PodOut, Hook::HostIn, Hook::HostOut, Hook::PodIn, Hook::PodQueue];
+const RETIRED_HOOKS: [Hook; 6] =
+    [Hook::PodOut, Hook::HostIn, Hook::HostOut, Hook::PodIn, Hook::PodQueue, Hook::PortOut];
 
 pub struct Node {
     datapath: Datapath,
     bypass: BypassSwitch,
     host: Arc<Host>,
     bonds: BondManager,
+    pools: Pools,
+    htb_rates: HtbRates,
+    peer_group_maps: PeerGroupMaps,
+    /// What those hold, once this agent has written them.
+    peer_groups: Option<PeerGroups>,
     takeover: Takeover,
     run_dir: RunDir,
     netns_dirs: Vec<PathBuf>,
@@ -83,18 +101,23 @@ impl Node {
     pub fn new(
         datapath: Datapath,
         bonds: BondManager,
-        link_counters: Arc<LinkCounters>,
+        htb_rates: HtbRates,
+        status: &Arc<StatusStore>,
         dirs: &Dirs,
     ) -> Result<Self> {
         Ok(Self {
             bypass: BypassSwitch::open(&dirs.bpf())?,
             host: Arc::new(Host::open()?),
+            peer_group_maps: PeerGroupMaps::open(&dirs.bpf())?,
+            peer_groups: None,
             takeover: Takeover::load(&dirs.run()),
             link_records: LinkRecords::of(&dirs.run()),
             run_dir: dirs.run(),
             netns_dirs: dirs.netns_dirs.clone(),
             counters: CounterMaps::open(&dirs.bpf())?,
-            link_counters,
+            link_counters: status.link_counters.clone(),
+            pools: Pools::open(&dirs.bpf(), &datapath, status.clone())?,
+            htb_rates,
             escapes: BTreeMap::new(),
             places: BTreeMap::new(),
             datapath,
@@ -198,6 +221,24 @@ impl Node {
         Ok(())
     }
 
+    fn note_htb_pacers(&self, member: &Member<'_>, applied: &Applied) {
+        let budget = PoolName::Namespace(member.record.pod_name().namespace);
+        let names = [applied.pooling.link.as_ref(), Some(&budget)];
+        for direction in Direction::BOTH {
+            let pools = PoolKind::BOTH.map(|kind| {
+                let name = names[kind as usize].filter(|_| applied.pooling.has(direction, kind));
+                name.map(|name| name.id(direction))
+            });
+            let target = (pools != [None; 2]).then(|| Target {
+                netns: member.record.netns.clone(),
+                pacers: applied.pacers[direction].clone(),
+                has_exempt_subnets: !member.plan.unshaped.is_empty(),
+                pools,
+            });
+            self.htb_rates.set(member.slot, direction, target);
+        }
+    }
+
     /// Takes off the links what is not pinned.
     fn clear_links(&mut self, record: &Record) -> Result<()> {
         let Some(netns) = Netns::find(&record.netns)? else { return Ok(()) };
@@ -271,16 +312,29 @@ impl Backend for Node {
         })?;
         let has_unseen_ingress = self.has_unseen_ingress(id);
         let takeover_plan = job.may_take_over.then_some(plan);
+        let is_resync = stage == Stage::Resync;
+        let uplink = match bond::wiring(record) {
+            Some(BondRecord::Uplink { uplink, .. }) => Some(uplink),
+            _ => None,
+        };
+        let member = Member { record, plan, endpoint: &endpoint, slot, uplink, is_resync };
+        let pooling = self.pools.join(&member)?;
         let applied = self.takeover.around(record, &endpoint, takeover_plan, stage, |stage| {
-            Applier::new(&mut self.datapath, &endpoint, &self.link_records, id, stage)?
-                .apply(plan, has_unseen_ingress)
+            Applier::new(&mut self.datapath, &endpoint, &self.link_records, id, stage)?.apply(
+                plan,
+                &pooling,
+                has_unseen_ingress,
+            )
         });
 
         // Neither a bond nor its limits depend on the other being in order.
-        let is_resync = stage == Stage::Resync;
-        let port = PortJob { record, endpoint: &endpoint, claims: &links.members, slot, is_resync };
+        let port = PortJob { record, endpoint: &endpoint, claims: &links.members, slot };
         let bonded = self.bonds.apply(&mut self.datapath, port);
         let mut applied = applied?;
+        if self.datapath.features.pacer == Pacer::Htb && (!is_resync || !applied.created.is_empty())
+        {
+            self.note_htb_pacers(&member, &applied);
+        }
         let subject = Subject { endpoint: &endpoint, nsid: links.nsid, slot };
         // The limits are in force, and the next pass reads the counters again.
         if let Err(error) = self.account(id, subject, &links, &mut applied) {
@@ -304,6 +358,7 @@ impl Backend for Node {
         self.places.remove(&id);
         self.escapes.remove(&id);
         self.link_counters.remove(id);
+        self.bonds.forget_drains(id);
         let unbonded = self.bonds.release(id).and(self.takeover.release(id, &self.host.netlink));
         let mut cleared = self.datapath.retire(id, &RETIRED_HOOKS);
         if let Some(record) = record
@@ -313,8 +368,12 @@ impl Backend for Node {
             // finds nothing to clear.
             cleared = cleared.and(self.clear_links(record).or_else(|_| self.clear_links(record)));
         }
-        if self.slot(id).is_some() {
+        if let Some(slot) = self.slot(id) {
+            for direction in Direction::BOTH {
+                self.htb_rates.set(slot, direction, None);
+            }
             cleared = cleared.and(self.host.remove_ifb(id).map_err(Into::into));
+            cleared = cleared.and(self.pools.leave(slot));
         }
         unbonded.and(cleared).and(self.datapath.free(id))
     }
@@ -344,6 +403,7 @@ impl Backend for Node {
     fn affected_by(&mut self, drift: &Drift) -> Vec<AttachmentId> {
         let Drift { changes, hooks } = drift;
         self.bonds.uplinks.note_drift(changes, hooks);
+        self.pools.note_drift(&changes.host_links, hooks.contains(&METERS_KEY));
         let mut ids = Vec::new();
         for (id, (netns, host_ends)) in &self.places {
             if changes.has_overflowed
@@ -377,6 +437,24 @@ impl Backend for Node {
         self.bonds.sync_uplinks(&mut self.datapath, &self.host, desired)
     }
 
+    fn sync_pools(&mut self, shared: SharedLinks) -> LinkSync {
+        let uplinks = self
+            .bonds
+            .uplinks
+            .links()
+            .map(|(name, all, speed)| (name.clone(), UplinkLinks { all, speed }));
+        let specs = LinkSpecs { shared, uplinks: uplinks.collect() };
+        self.pools.sync_links(&self.datapath.hooks, &self.host, specs)
+    }
+
+    fn set_peer_groups(&mut self, groups: &PeerGroups) -> Result<()> {
+        if self.peer_groups.as_ref() != Some(groups) {
+            self.peer_group_maps.set(groups)?;
+            self.peer_groups = Some(groups.clone());
+        }
+        Ok(())
+    }
+
     fn uplink_mtu(&self, name: &UplinkName) -> Result<u32> {
         self.bonds.uplinks.mtu(name, &self.host.netlink)
     }
@@ -387,13 +465,35 @@ impl Backend for Node {
 
     fn fail_over(&self, record: &Record, to: Option<&str>) -> Result<BondStatus, Refusal> {
         if !matches!(bond::wiring(record), Some(BondRecord::Kernel { .. })) {
-            return self.bonds.switch_own(record, &self.host.netlink, to);
+            return self.bonds.switch_own(record, &self.host, to);
         }
         let find = || {
             let netns = Netns::find(&record.netns)?.context("the bond is gone")?;
             open(&self.host, netns, record, self.index(record))?.context("the bond is gone")
         };
         self.bonds.switch_kernel_bond(record, &find().map_err(Refusal::failed)?, to)
+    }
+
+    fn drain_uplink(
+        &mut self,
+        name: &UplinkName,
+        link: &str,
+        change: DrainChange,
+    ) -> Result<BondStatus, Refusal> {
+        self.bonds.drain_uplink(name, link, change)
+    }
+
+    fn drain(
+        &mut self,
+        record: &Record,
+        link: &str,
+        change: DrainChange,
+    ) -> Result<BondStatus, Refusal> {
+        self.bonds.drain_own(record, &self.host, link, change)
+    }
+
+    fn sync_drains(&mut self, selectors: &[String]) -> Result<()> {
+        self.bonds.sync_drains(&self.host, selectors)
     }
 
     fn set_bypass(&mut self, on: bool) -> Result<()> {

@@ -29,15 +29,15 @@ pub fn interfaces<'a>(
 }
 
 /// Those of a pod's `records` that are bonds over its own links. Of several, the name
-/// of the link to switch `to` picks one.
+/// of a `link` picks one.
 pub fn own_bonds<'a>(
     records: &[&'a Record],
     pod: &PodName,
-    to: Option<&str>,
+    link: Option<&str>,
 ) -> Result<Vec<&'a Record>, Refusal> {
     let members = |record| bond::wiring(record).map_or(&[][..], BondRecord::members);
     let has_link =
-        |record: &&'a Record| members(record).iter().any(|it| Some(it.name.as_str()) == to);
+        |record: &&'a Record| members(record).iter().any(|it| Some(it.name.as_str()) == link);
     let mut own: Vec<_> =
         records.iter().copied().filter(|record| !members(record).is_empty()).collect();
     if own.iter().any(has_link) {

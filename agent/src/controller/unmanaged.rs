@@ -13,7 +13,8 @@ use weir_api::{
 };
 use weir_policy::{
     cluster::{Cluster, PodInfo},
-    limits::{self, Override, Plan},
+    limits::{self, Decision, Override, Plan},
+    sharing::Pooling,
 };
 
 use super::adoption::{Adoption, synthetic_record};
@@ -39,14 +40,22 @@ impl Unmanaged {
             // Only a UID that is no container ID fails, and no runtime runs such a pod.
             let Ok((record, plan)) = plan(name, pod, config, cluster) else { continue };
             let decisions = Direction::BOTH.map(|direction| &plan.directions[direction]);
-            if decisions.iter().all(|it| it.limit.is_none() && it.invalid.is_empty()) {
+            let asks = |it: &&Decision| {
+                it.limit.is_some() || it.controls.config().is_set() || !it.invalid.is_empty()
+            };
+            if !decisions.iter().any(asks) {
                 continue;
             }
             let inputs = (plan, condition);
             if old.remove(&record.id()).as_ref() != Some(&inputs) {
                 let conditions = Direction::BOTH.map(|direction| inputs.1.clone().about(direction));
-                let mut snapshot =
-                    AttachmentSnapshot::new(&record, None, &inputs.0, conditions.into());
+                let mut snapshot = AttachmentSnapshot::new(
+                    &record,
+                    None,
+                    &inputs.0,
+                    Pooling::default(),
+                    conditions.into(),
+                );
                 kind.clone_into(&mut snapshot.status.kind);
                 status.publish(snapshot);
             }

@@ -18,7 +18,7 @@ use weir_wiring::{
 };
 
 use super::uninstall::Failures;
-use crate::{bond, controller, dirs::Dirs, lock::InstanceLock};
+use crate::{bond, controller, dirs::Dirs, k8s::resources, lock::InstanceLock, sharing::meters};
 
 /// Frees every pod of Weir's programs, qdiscs and ifbs. Bonds are taken apart;
 /// every other interface keeps working.
@@ -37,6 +37,7 @@ pub fn pods(_lock: &InstanceLock, dirs: &Dirs, force: bool, failures: &mut Failu
     }
     failures.note(weir_bpf::unpin_tracers(&dirs.bpf()));
     failures.note(bond::restore_uplinks(&dirs.bpf()));
+    failures.note(meters::remove_filters(&dirs.bpf()));
     failures.note(remove_tree(&dirs.bpf().maps()));
     // The host's IPAM plugins may not run here, which is no reason to stay installed.
     for error in teardown::release_orphaned_leases(&run_dir, &dirs.bpf(), &dirs.state_dir) {
@@ -81,6 +82,7 @@ pub fn folders(dirs: &Dirs) -> Result<()> {
     for path in shared.iter().chain(&own) {
         store::remove(path)?;
     }
+    store::remove(&resources::marker(&dirs.state_dir))?;
     let leases = Leases::in_state_dir(&dirs.state_dir);
     for dir in [leases.dir(), &dirs.state_dir, &dirs.run_dir, &dirs.bpf_dir] {
         fs::remove_dir(dir).ok();

@@ -1,135 +1,74 @@
-//! What the chart's uninstall hooks need, in an image that has no shell.
+//! What the chart's hooks need, in an image that has no shell.
 
-use std::time::{Duration, Instant};
+mod reload;
+mod revision;
+mod round;
+
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::Pod};
-use kube::{Api, Client, api::ListParams, core::Selector};
+use kube::Client;
 use tokio::signal::unix::{SignalKind, signal};
-use weir_api::text::Printable;
 
-const POLL: Duration = Duration::from_secs(1);
+use self::round::Round;
+use crate::k8s::resources;
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Hook {
     /// Do nothing until SIGTERM
     Idle,
     /// Wait until the init container of a DaemonSet in this pod's namespace has run on every node
-    Wait {
-        daemon_set: String,
-        #[arg(long)]
-        timeout_seconds: u32,
-        /// Succeed at the timeout, unless a node has reported a failure
-        #[arg(long)]
-        allow_silent_nodes: bool,
-    },
+    Wait(WaitArgs),
+    /// Wait until agents in this pod's namespace have read a node config, and fail if one refuses it
+    Reload(reload::Args),
+}
+
+#[derive(Debug, clap::Args)]
+pub struct WaitArgs {
+    daemon_set: String,
+    #[arg(long)]
+    timeout_seconds: u32,
+    /// Succeed at the timeout, unless a node has reported a failure
+    #[arg(long)]
+    allow_silent_nodes: bool,
+    /// Also take Weir's extended resources off every Node
+    #[arg(long)]
+    withdraw_resources: bool,
+    /// The Secrets of Helm's, of which one is marked as deployed again after a failure
+    #[arg(long, env = "WEIR_RELEASE_SECRETS", value_delimiter = ',', value_name = "NAME")]
+    release_secrets: Vec<String>,
 }
 
 pub fn run(hook: Hook) -> Result<()> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         match hook {
             Hook::Idle => signal(SignalKind::terminate())?.recv().await.context("no signals"),
-            Hook::Wait { daemon_set, timeout_seconds, allow_silent_nodes } => {
-                let timeout = Duration::from_secs(timeout_seconds.into());
-                let Round { failures, silent } = wait(&daemon_set, timeout).await?;
-                ensure!(failures.is_empty(), "{}", failures.join("\n"));
-                ensure!(
-                    silent == 0 || allow_silent_nodes,
-                    "{silent} nodes did not finish in {timeout:?}; run `weir-agent uninstall` on \
-                     each node that has an unready pod of the DaemonSet {daemon_set}"
-                );
-                Ok(())
+            Hook::Reload(args) => reload::wait(&Client::try_default().await?, &args).await,
+            Hook::Wait(args) => {
+                let client = Client::try_default().await?;
+                let outcome = wait(&client, &args).await;
+                if outcome.is_err() && !args.release_secrets.is_empty() {
+                    revision::keep_deployed(&client, &args.release_secrets).await;
+                }
+                outcome
             }
         }
     })
 }
 
-/// How far the nodes have got.
-#[derive(Debug, Default, PartialEq, Eq)]
-struct Round {
-    /// Each failed node, with the end of its log.
-    failures: Vec<String>,
-    /// How many have neither finished nor failed.
-    silent: usize,
-}
-
-async fn wait(daemon_set: &str, timeout: Duration) -> Result<Round> {
-    let client = Client::try_default().await?;
-    let start = Instant::now();
-    loop {
-        // A failure ends the wait no sooner: Helm would remove the DaemonSet
-        // from under the other nodes.
-        match look(&client, daemon_set).await {
-            Ok(round) if round.silent == 0 => return Ok(round),
-            outcome if start.elapsed() > timeout => return outcome,
-            _ => tokio::time::sleep(POLL).await,
-        }
+async fn wait(client: &Client, args: &WaitArgs) -> Result<()> {
+    let timeout = Duration::from_secs(args.timeout_seconds.into());
+    let round = round::wait(client, &args.daemon_set, timeout).await;
+    if args.withdraw_resources {
+        resources::withdraw(client, None).await?;
     }
-}
-
-async fn look(client: &Client, name: &str) -> Result<Round> {
-    let daemon_set = Api::<DaemonSet>::default_namespaced(client.clone()).get(name).await?;
-    let status = daemon_set.status.filter(|status| status.observed_generation.is_some());
-    let nodes = status.context("the DaemonSet has no status yet")?.desired_number_scheduled;
-    let selector = Selector::try_from(daemon_set.spec.unwrap_or_default().selector)?;
-    let pods = Api::<Pod>::default_namespaced(client.clone());
-    let mut pods = pods.list(&ListParams::default().labels_from(&selector)).await?.items;
-    // The pods of an earlier attempt may still be there.
-    pods.retain(|pod| {
-        let mut owners = pod.metadata.owner_references.iter().flatten();
-        owners.any(|owner| Some(&owner.uid) == daemon_set.metadata.uid.as_ref())
-    });
-    Ok(Round::of(usize::try_from(nodes)?, &pods))
-}
-
-impl Round {
-    fn of(nodes: usize, pods: &[Pod]) -> Self {
-        let mut round = Self { failures: Vec::new(), silent: nodes };
-        for pod in pods {
-            let init =
-                pod.status.as_ref().and_then(|s| s.init_container_statuses.as_ref()?.first());
-            let states = init.into_iter().flat_map(|init| [&init.state, &init.last_state]);
-            let Some(end) = states.flatten().find_map(|state| state.terminated.as_ref()) else {
-                continue;
-            };
-            round.silent = round.silent.saturating_sub(1);
-            if end.exit_code != 0 {
-                let node = pod.spec.as_ref().and_then(|spec| spec.node_name.as_deref());
-                let log = Printable(end.message.as_deref().unwrap_or("it failed").trim());
-                round.failures.push(format!("{}: {log}", node.unwrap_or_default()));
-            }
-        }
-        round
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::{Value, json};
-
-    use super::*;
-
-    fn pod(node: &str, state: Value, last: Value) -> Pod {
-        let init = json!({"name": "", "image": "", "imageID": "", "ready": false,
-                          "restartCount": 0, "state": state, "lastState": last});
-        serde_json::from_value(json!({
-            "spec": {"nodeName": node, "containers": []},
-            "status": {"initContainerStatuses": [init]},
-        }))
-        .unwrap()
-    }
-
-    #[test]
-    fn each_node_is_done_failed_or_silent() {
-        let ended = |code| json!({"terminated": {"exitCode": code, "message": "bonds\n"}});
-        let waiting = json!({"waiting": {}});
-        let pods = [
-            pod("done", ended(0), json!({})),
-            pod("done-on-retry", ended(0), ended(1)),
-            pod("backing-off", waiting.clone(), ended(1)),
-            pod("pulling", waiting, json!({})),
-        ];
-        let expected = Round { failures: vec!["backing-off: bonds".into()], silent: 2 };
-        assert_eq!(Round::of(5, &pods), expected);
-    }
+    let Round { failures, silent } = round?;
+    ensure!(failures.is_empty(), "{}", failures.join("\n"));
+    ensure!(
+        silent == 0 || args.allow_silent_nodes,
+        "{silent} nodes did not finish in {timeout:?}; run `weir-agent uninstall` on each node that \
+         has an unready pod of the DaemonSet {}",
+        args.daemon_set
+    );
+    Ok(())
 }

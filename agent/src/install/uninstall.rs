@@ -3,7 +3,7 @@
 
 use std::{
     os::unix::net::UnixStream,
-    path::Path,
+    path::{Path, PathBuf},
     thread,
     time::{Duration, Instant},
 };
@@ -33,6 +33,7 @@ use weir_wiring::{
 use super::{CniDirs, clear, plugin_source};
 use crate::{
     dirs::Dirs,
+    k8s::{KubeArgs, resources},
     lock::{self, InstanceLock},
 };
 
@@ -48,12 +49,21 @@ pub struct UninstallArgs {
     /// Go on although pods use bonds, which cuts those links, or cannot be reached
     #[arg(long)]
     force: bool,
+    /// How a refusal tells its reader to go on anyway
+    #[arg(long, env = "WEIR_HOW_TO_FORCE", default_value = "give --force", hide = true)]
+    how_to_force: String,
     /// Change nothing, and fail if pods use bonds
     #[arg(long)]
     check: bool,
     /// Leave the plugin's file: CRI-O and Multus call it to delete a pod that started under Weir
     #[arg(long)]
     keep_binary: bool,
+    /// Take Weir's extended resources off the Node, in this cluster
+    #[arg(long, env = "WEIR_KUBECONFIG", value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// This node's name in that cluster [default: the host name, in lower case]
+    #[arg(long, env = "WEIR_NODE_NAME", value_name = "NAME")]
+    node_name: Option<String>,
     #[command(flatten)]
     dirs: Dirs,
 }
@@ -78,7 +88,7 @@ pub fn uninstall(args: &UninstallArgs) -> Result<()> {
         dirs.bpf_dir = announced.bpf_dir;
     }
     if !args.force {
-        refuse_while_bonded(&dirs)?;
+        refuse_while_bonded(&dirs, &args.how_to_force)?;
     }
     if args.check {
         return Ok(());
@@ -99,13 +109,31 @@ pub fn uninstall(args: &UninstallArgs) -> Result<()> {
     for dir in setup.bin_dirs.iter().filter(|_| !args.keep_binary) {
         failures.note(remove_plugin(dir, may_be_called));
     }
+    if resources::marker(&dirs.state_dir).exists() {
+        failures.note(withdraw_resources(args));
+    }
     let Failures(count) = failures;
     ensure!(count == 0, "{count} steps failed; run it again when their causes are mended");
     Setup::remove(&dirs.state_dir)?;
     clear::folders(&dirs)
 }
 
-fn refuse_while_bonded(dirs: &Dirs) -> Result<()> {
+fn withdraw_resources(args: &UninstallArgs) -> Result<()> {
+    let Some(kubeconfig) = &args.kubeconfig else {
+        println!(
+            "the Node may still offer weir/egress-guarantee and weir/ingress-guarantee: Helm's \
+             uninstall removes them, and so does this command with --kubeconfig"
+        );
+        return Ok(());
+    };
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let kube = KubeArgs::of(kubeconfig.clone(), args.node_name.clone());
+        let connection = kube.connection().await?.context("there is no cluster")?;
+        resources::withdraw(connection.client(), Some(connection.node_name())).await
+    })
+}
+
+fn refuse_while_bonded(dirs: &Dirs, how_to_force: &str) -> Result<()> {
     let run_dir = dirs.run();
     let mut bonds: Vec<String> = (run_dir.record_ids()?.into_iter())
         .filter_map(|id| run_dir.load_record(id).ok().flatten())
@@ -125,7 +153,7 @@ fn refuse_while_bonded(dirs: &Dirs) -> Result<()> {
         bonds.push(format!("and {more} more"));
     }
     bail!(
-        "bonds are in use by {}; delete those pods first, or give --force to cut their links",
+        "bonds are in use by {}; delete those pods first, or {how_to_force} to cut their links",
         Printable(&bonds.join(", "))
     )
 }

@@ -1,16 +1,23 @@
 //! What the API server has shown, and how far it can be trusted.
 
-use std::{collections::BTreeMap, mem, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+    sync::Arc,
+};
 
 use tokio::sync::{
     Notify,
     watch::{Receiver, Ref, Sender},
 };
 use tracing::{info, warn};
-use weir_api::{names::PodName, status::KubernetesStatus, text::Printable};
+use weir_api::{
+    annotations::Annotations, names::PodName, status::KubernetesStatus, text::Printable,
+    traffic_policy::Labels,
+};
 use weir_policy::cluster::{Cluster, PodInfo};
 
-use super::object::{Key, Kind, Object};
+use super::object::{Key, Kind, Metadata, Object};
 use crate::{controller::commands::ControllerHandle, status::store::StatusStore};
 
 /// The methods that change it say whether anything that Weir reads has changed.
@@ -21,7 +28,7 @@ pub struct WatchCache {
     pub cluster: Cluster,
     has_saved_view: bool,
     /// By [`Kind`].
-    states: [WatchState; 3],
+    states: [WatchState; 4],
 }
 
 #[derive(Debug, Default)]
@@ -78,6 +85,8 @@ impl WatchCache {
     /// Whether the pod's object of this kind is here, and is kept up to date.
     pub fn covers(&self, kind: Kind, pod: &PodName, uid: Option<&str>) -> bool {
         let is_known = match kind {
+            // No policy is a pod's own, so there is none to ask for by name.
+            Kind::Policy => return self.states[kind as usize].has_synced,
             Kind::Node => true,
             Kind::Namespace => self.cluster.namespaces.contains_key(&pod.namespace),
             Kind::Pod => self.pod(pod, uid).is_some(),
@@ -85,31 +94,52 @@ impl WatchCache {
         is_known && self.is_current(kind)
     }
 
-    /// Whether a first list gives an object other annotations than the saved view
-    /// does. A missing object is no matter, since that lifts no pod's limit.
+    /// Whether a first list says other things of an object than the saved view does. Of
+    /// missing objects only a policy matters, since no other lifts a pod's limit.
     pub fn contradicts(&self, kind: Kind, objects: &[Object]) -> bool {
+        let Cluster { policies, namespace_labels, .. } = &self.cluster;
         let differs = |object: &Object| {
-            let listed = &object.metadata.annotations;
+            let Metadata { name, annotations, labels, uid, .. } = &object.metadata;
+            // Labels are saved only while there are policies, and nothing empty is saved.
+            let differs = |saved_annotations: Option<&Annotations>,
+                           saved_labels: Option<&Labels>| {
+                let is = |listed: &Labels, saved: Option<&Labels>| {
+                    saved.map_or(listed.is_empty(), |it| it == listed)
+                };
+                !is(annotations, saved_annotations)
+                    || (!policies.is_empty() && !is(labels, saved_labels))
+            };
             match kind {
-                Kind::Node => *listed != self.cluster.node,
-                // Namespaces without annotations are not saved.
-                Kind::Namespace => match self.cluster.namespaces.get(&object.metadata.name) {
-                    Some(saved) => listed != saved,
-                    None => !listed.is_empty(),
-                },
-                Kind::Pod => self
-                    .pod(&object.pod_name(), Some(&object.metadata.uid))
-                    .is_some_and(|saved| *listed != saved.annotations),
+                Kind::Node => differs(Some(&self.cluster.node), Some(&self.cluster.node_labels)),
+                Kind::Namespace => {
+                    differs(self.cluster.namespaces.get(name), namespace_labels.get(name))
+                }
+                Kind::Pod => (self.pod(&object.pod_name(), Some(uid)))
+                    .is_some_and(|saved| differs(Some(&saved.annotations), Some(&saved.labels))),
+                Kind::Policy => object
+                    .policy
+                    .iter()
+                    .flatten()
+                    .any(|it| policies.get(name).map(Arc::as_ref) != Some(it)),
             }
         };
-        self.has_saved_view && objects.iter().any(differs)
+        let lacks_a_policy = kind == Kind::Policy && objects.len() < policies.len();
+        self.has_saved_view && (lacks_a_policy || objects.iter().any(differs))
     }
 
     /// Puts a whole list in place in one step, so that no half of it is acted on.
     pub fn replace(&mut self, kind: Kind, objects: Vec<Object>, version: String) -> bool {
         match kind {
             Kind::Node => {}
-            Kind::Namespace => self.cluster.namespaces.clear(),
+            Kind::Namespace => {
+                self.cluster.namespaces.clear();
+                self.cluster.namespace_labels.clear();
+            }
+            Kind::Policy => {
+                let listed: BTreeSet<_> = objects.iter().map(|it| &it.metadata.name).collect();
+                self.cluster.policies.retain(|name, _| listed.contains(name));
+                self.cluster.invalid_policies.clear();
+            }
             Kind::Pod => self.cluster.pods.clear(),
         }
         self.advance(kind, version);
@@ -144,7 +174,13 @@ impl WatchCache {
             Kind::Node => false,
             Kind::Namespace => {
                 let removed = self.cluster.namespaces.remove(&object.metadata.name);
+                self.cluster.namespace_labels.remove(&object.metadata.name);
                 removed.is_some_and(|annotations| !annotations.is_empty())
+            }
+            Kind::Policy => {
+                self.cluster.policies.remove(&object.metadata.name);
+                self.cluster.invalid_policies.remove(&object.metadata.name);
+                true
             }
             Kind::Pod => self.cluster.pods.remove(&object.pod_name()).is_some(),
         }
@@ -174,25 +210,60 @@ impl WatchCache {
         true
     }
 
+    /// Lets the other kinds go on without the policies, of which the known ones stay.
+    pub fn go_without_policies(&mut self) -> bool {
+        !mem::replace(&mut self.states[Kind::Policy as usize].has_synced, true)
+    }
+
+    /// Whether nothing but the policies keeps the controller from its first view.
+    pub fn lacks_only_policies(&self) -> bool {
+        Kind::ALL
+            .into_iter()
+            .all(|kind| kind == Kind::Policy || self.states[kind as usize].has_synced)
+    }
+
     fn insert(&mut self, kind: Kind, object: Object) -> bool {
+        let cluster = &mut self.cluster;
+        let reads_labels = !cluster.policies.is_empty();
         match kind {
             Kind::Node => {
-                let old = mem::replace(&mut self.cluster.node, object.metadata.annotations);
-                old != self.cluster.node
+                let Metadata { annotations, labels, .. } = object.metadata;
+                set(&mut cluster.node, annotations)
+                    | (set(&mut cluster.node_labels, labels) && reads_labels)
             }
             // A new namespace without annotations concerns no node.
             Kind::Namespace => {
-                let known = self.cluster.namespaces.entry(object.metadata.name).or_default();
-                mem::replace(known, object.metadata.annotations) != *known
+                let Metadata { name, annotations, labels, .. } = object.metadata;
+                let old = cluster.namespace_labels.remove(&name).unwrap_or_default();
+                let is_relabelled = reads_labels && old != labels;
+                if !labels.is_empty() {
+                    cluster.namespace_labels.insert(name.clone(), labels);
+                }
+                set(cluster.namespaces.entry(name).or_default(), annotations) | is_relabelled
             }
             Kind::Pod => {
                 let (name, pod) = (object.pod_name(), object.into_pod());
-                let is_changed = self.cluster.pods.get(&name) != Some(&pod);
-                self.cluster.pods.insert(name, pod);
+                let is_changed = cluster.pods.get(&name) != Some(&pod);
+                cluster.pods.insert(name, pod);
                 is_changed
+            }
+            Kind::Policy => {
+                let name = object.metadata.name;
+                cluster.invalid_policies.remove(&name);
+                match object.policy {
+                    Some(Ok(policy)) => drop(cluster.policies.insert(name, Arc::new(policy))),
+                    Some(Err(problem)) => drop(cluster.invalid_policies.insert(name, problem)),
+                    None => {}
+                }
+                true
             }
         }
     }
+}
+
+/// Says whether that was a change.
+fn set<T: PartialEq>(place: &mut T, value: T) -> bool {
+    mem::replace(place, value) != *place
 }
 
 /// The cache as the tasks share it. It passes each change on to the controller

@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use futures_util::Stream;
+use futures_util::{Stream, StreamExt};
 use kube::{
     Client, Config,
     api::{
@@ -25,7 +25,7 @@ use tracing::info;
 use weir_api::{names::PodName, text::Quoted};
 
 use super::{
-    object::{Kind, Object},
+    object::{Kind, Object, PolicyObject},
     watch::{WATCH_MARGIN, WATCH_SECONDS},
 };
 
@@ -49,6 +49,10 @@ pub struct KubeArgs {
 }
 
 impl KubeArgs {
+    pub const fn of(kubeconfig: PathBuf, node_name: Option<String>) -> Self {
+        Self { kubeconfig: Some(kubeconfig), node_name, startup_taint: None }
+    }
+
     /// `None` where there is no Kubernetes.
     pub async fn connection(&self) -> Result<Option<Connection>> {
         let startup_taint = self.startup_taint.clone().filter(|key| !key.is_empty());
@@ -112,6 +116,10 @@ impl Connection {
     pub fn node_name(&self) -> &str {
         &self.api.node_name
     }
+
+    pub const fn client(&self) -> &Client {
+        &self.api.client
+    }
 }
 
 /// How recent a list has to be.
@@ -155,6 +163,7 @@ impl ApiClient {
     pub async fn find(&self, kind: Kind, pod: &PodName) -> kube::Result<Option<Object>> {
         let (PodName { namespace, name }, node) = (pod, &self.node_name);
         let (path, selector) = match kind {
+            Kind::Policy => return Ok(None),
             Kind::Node => (kind.path().to_owned(), format!("metadata.name={node}")),
             Kind::Namespace => (kind.path().to_owned(), format!("metadata.name={namespace}")),
             Kind::Pod => (
@@ -177,10 +186,23 @@ impl ApiClient {
         let (params, request) = (params.timeout(seconds), Request::new(kind.path()));
         let request = match kind {
             Kind::Node | Kind::Namespace => request.watch_metadata(&params, version),
-            Kind::Pod => request.watch(&params, version),
+            Kind::Pod | Kind::Policy => request.watch(&params, version),
         };
         let request = request.map_err(kube::Error::BuildRequest)?;
-        self.client.request_events::<Object>(request).await
+        if kind != Kind::Policy {
+            return Ok(self.client.request_events::<Object>(request).await?.left_stream());
+        }
+        let events = self.client.request_events::<PolicyObject>(request).await?;
+        let events = events.map(|event| {
+            Ok(match event? {
+                WatchEvent::Added(policy) => WatchEvent::Added(policy.into()),
+                WatchEvent::Modified(policy) => WatchEvent::Modified(policy.into()),
+                WatchEvent::Deleted(policy) => WatchEvent::Deleted(policy.into()),
+                WatchEvent::Bookmark(bookmark) => WatchEvent::Bookmark(bookmark),
+                WatchEvent::Error(status) => WatchEvent::Error(status),
+            })
+        });
+        Ok(events.right_stream())
     }
 
     pub async fn get_node(&self) -> kube::Result<Object> {
@@ -202,15 +224,21 @@ impl ApiClient {
     ) -> kube::Result<ObjectList<Object>> {
         let request = match kind {
             Kind::Node | Kind::Namespace => request.list_metadata(params),
-            Kind::Pod => request.list(params),
+            Kind::Pod | Kind::Policy => request.list(params),
         };
-        self.client.request(request.map_err(kube::Error::BuildRequest)?).await
+        let request = request.map_err(kube::Error::BuildRequest)?;
+        if kind != Kind::Policy {
+            return self.client.request(request).await;
+        }
+        let ObjectList::<PolicyObject> { types, metadata, items } =
+            self.client.request(request).await?;
+        Ok(ObjectList { types, metadata, items: items.into_iter().map(Object::from).collect() })
     }
 
     fn selector(&self, kind: Kind) -> Option<String> {
         match kind {
             Kind::Node => Some(format!("metadata.name={}", self.node_name)),
-            Kind::Namespace => None,
+            Kind::Namespace | Kind::Policy => None,
             Kind::Pod => Some(format!("spec.nodeName={}", self.node_name)),
         }
     }

@@ -28,6 +28,9 @@ const ACCEPTED_AFTER: Duration = Duration::from_millis(500);
 /// A restarted API server has no history, so it sends all its nodes to list.
 const RELIST_WINDOW: Duration = Duration::from_secs(15);
 
+/// The time between two looks for policies, in a cluster that has shown none.
+const ABSENT_SECONDS: RangeInclusive<u64> = 30..=90;
+
 /// Why a reflector has to pause.
 enum Interruption {
     /// A watch that worked was closed early, as by a proxy or a server's shutdown.
@@ -36,6 +39,8 @@ enum Interruption {
     Expired(String),
     /// The server has not reached our version.
     VersionTooLarge(String),
+    /// The server has no such kind, or the agent may not read it.
+    Unavailable(String),
     Failed(String),
 }
 
@@ -47,6 +52,8 @@ impl From<&Status> for Interruption {
             Self::Expired(message)
         } else if causes.any(|cause| cause.reason == "ResourceVersionTooLarge") {
             Self::VersionTooLarge(message)
+        } else if matches!(status.code, 403 | 404) {
+            Self::Unavailable(message)
         } else {
             Self::Failed(message)
         }
@@ -87,10 +94,15 @@ impl Reflector {
             }
             let Err(interruption) = outcome else { continue };
 
+            if self.kind == Kind::Policy && self.is_without_policies(&interruption) {
+                self.cache.set_interrupted(self.kind, None);
+                sleep(Duration::from_secs(fastrand::u64(ABSENT_SECONDS))).await;
+                continue;
+            }
             let mut window = windows.next().unwrap_or(MAX_WINDOW);
             let cause = match interruption {
                 Interruption::Closed => None,
-                Interruption::Failed(cause) => Some(cause),
+                Interruption::Failed(cause) | Interruption::Unavailable(cause) => Some(cause),
                 Interruption::Expired(cause) => {
                     self.next_list = Some(match self.next_list {
                         None => Freshness::NotOlderThan(self.version()),
@@ -111,6 +123,20 @@ impl Reflector {
                 () = self.cache.retry_now.notified() => {}
             }
         }
+    }
+
+    /// Policies must not keep the other limits from holding. Says whether the cluster simply has
+    /// none, which is nothing to report.
+    fn is_without_policies(&mut self, interruption: &Interruption) -> bool {
+        let is_unavailable = matches!(interruption, Interruption::Unavailable(_));
+        if is_unavailable {
+            // A definition that comes back has a history of its own.
+            self.next_list = Some(Freshness::Any);
+        }
+        self.cache.update(|cache| {
+            (is_unavailable || cache.lacks_only_policies()) && cache.go_without_policies()
+        });
+        is_unavailable && self.cache.borrow().cluster.policies.is_empty()
     }
 
     fn version(&self) -> String {

@@ -3,6 +3,7 @@
 
 mod bonds;
 mod page;
+mod pools;
 
 use anyhow::Result;
 use strum::VariantArray;
@@ -29,6 +30,7 @@ pub fn render(reader: &StatusReader) -> Result<String> {
     add_traffic(&mut page, &attachments)?;
     add_shaping(&mut page, &attachments)?;
     bonds::add(&mut page, &reader.bonds.listing().bonds)?;
+    pools::add(&mut page, &reader.pools()?.pools)?;
     add_agent(&mut page, reader)?;
     Ok(page.0)
 }
@@ -94,6 +96,50 @@ fn add_shaping(page: &mut Page, attachments: &[AttachmentStatus]) -> Result<()> 
         "How long a bulk packet that arrives now would wait.",
         |side| Some(side.traffic.queue_delay_seconds),
     )?;
+    add(
+        "weir_pod_guarantee_bytes_per_second",
+        "What the pod gets before any class counts. Absent outside of any pool.",
+        |side| Some(side.share?.guarantee_bits_per_second as f64 / 8.0),
+    )?;
+    add(
+        "weir_pod_share_bytes_per_second",
+        "What the pod gets of its pools now, or would get if it began to send.",
+        |side| Some(side.share?.share_bits_per_second as f64 / 8.0),
+    )?;
+    add(
+        "weir_pod_exempt_bytes_total",
+        "The part of the pod's bytes whose peer is exempt from the limit.",
+        |side| Some(side.traffic.exempt_bytes as f64),
+    )?;
+    add(
+        "weir_pod_packet_limit_per_second",
+        "The limit on packets. Absent where there is none.",
+        |side| Some(side.packet_rate.as_ref()?.value.per_second() as f64),
+    )?;
+    add(
+        "weir_pod_connection_limit_per_second",
+        "The limit on new TCP connections. Absent where there is none.",
+        |side| Some(side.connection_rate.as_ref()?.value.per_second() as f64),
+    )?;
+    let by_group = sides().flat_map(|(labels, side)| {
+        side.peer_bytes
+            .iter()
+            .map(move |(group, bytes)| (with(&labels, "group", group), *bytes as f64))
+    });
+    page.add(
+        "weir_pod_peer_bytes_total",
+        "The pod's bytes, by the group of their peer.",
+        by_group,
+    )?;
+    let info = sides().filter(|(_, side)| side.source_name().is_some() || side.share.is_some());
+    page.add(
+        "weir_pod_limit_info",
+        "Always 1. The labels say where the limit comes from, and the class in a pool.",
+        info.map(|(labels, side)| {
+            let labels = with(&labels, "source", side.source_name().unwrap_or_default());
+            (with(&labels, "class", side.share.map_or("", |share| share.class.into())), 1.0)
+        }),
+    )?;
     page.add(
         "weir_pod_steered_packets_total",
         "TCP packets of the pod's whose receive window was lowered, to slow its ingress.",
@@ -115,11 +161,22 @@ fn add_agent(page: &mut Page, reader: &StatusReader) -> Result<()> {
         "Always 1. The labels say what runs on this node.",
         [(build, 1.0)],
     )?;
-    let count = |reason| status.conditions.iter().filter(|it| it.reason == reason).count();
+    let node = match &status.kubernetes {
+        Some(kubernetes) => kubernetes.node.clone(),
+        None => nix::unistd::gethostname()?.to_string_lossy().into_owned(),
+    };
+    page.add(
+        "weir_node_info",
+        "Always 1. The label is the Node's name, or without Kubernetes the host's.",
+        [(vec![("node", node.as_str())], 1.0)],
+    )?;
+    let count = |reason| {
+        status.conditions.iter().chain(&status.warnings).filter(|it| it.reason == reason).count()
+    };
     let reasons = Reason::VARIANTS.iter().filter(|reason| **reason != Reason::Unknown);
     page.add(
         "weir_agent_conditions",
-        "Problems that weirctl status lists, by their reason.",
+        "Problems and warnings that weirctl status lists, by their reason.",
         reasons.map(|reason| (vec![("reason", reason.into())], count(*reason) as f64)),
     )?;
     let config_is_valid = count(Reason::InvalidConfig) == 0;

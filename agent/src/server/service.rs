@@ -1,12 +1,13 @@
 //! Answers to the socket's requests.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 use weir_api::{
     annotations::INTERFACES,
+    bond_status::BondTarget,
     interfaces::{self, ExtraInterface},
     names::PodName,
     protocol::{Refusal, RefusalKind, Request, Target},
@@ -14,7 +15,8 @@ use weir_api::{
 use weir_policy::limits::Override;
 
 use crate::{
-    controller::commands::{Command, ControllerHandle},
+    bond::manager::DrainChange,
+    controller::commands::{Command, ControllerHandle, OverrideChange},
     k8s::Watch,
     status::reader::StatusReader,
 };
@@ -52,8 +54,19 @@ impl Service {
             Request::Release { id } => {
                 encode(&controller.call(|reply| Command::Release(id, reply)).await?)
             }
-            Request::Set { target, limits } => self.set(target, Some(limits)).await,
-            Request::Unset { target } => self.set(target, None).await,
+            Request::Set { target, limits } => {
+                self.set(target, OverrideChange::Set(Override { limits, ..Override::default() }))
+                    .await
+            }
+            Request::SetShare { target, limits, share } => {
+                self.set(target, OverrideChange::Set(Override { limits, share })).await
+            }
+            Request::SetFor { target, limits, share, seconds } => {
+                let span = Duration::from_secs(seconds.into());
+                self.set(target, OverrideChange::SetFor(Override { limits, share }, span)).await
+            }
+            Request::Pools => self.read(StatusReader::pools).await,
+            Request::Unset { target } => self.set(target, OverrideChange::Unset).await,
             Request::Bypass { on } => {
                 encode(&controller.call(|reply| Command::Bypass(on, reply)).await?)
             }
@@ -64,6 +77,10 @@ impl Service {
             ),
             Request::Failover { target, to } => {
                 encode(&controller.call(|reply| Command::Failover { target, to, reply }).await?)
+            }
+            Request::Drain { target, link } => self.drain(target, link, DrainChange::Drain).await,
+            Request::Undrain { target, link } => {
+                self.drain(target, link, DrainChange::Undrain).await
             }
         }
     }
@@ -76,11 +93,15 @@ impl Service {
         task.await.map_err(Refusal::failed)?
     }
 
-    async fn set(&self, target: Target, limits: Option<Override>) -> Answer {
-        let ids = self.controller.call(|reply| Command::Override { target, limits, reply }).await?;
+    async fn set(&self, target: Target, change: OverrideChange) -> Answer {
+        let ids = self.controller.call(|reply| Command::Override { target, change, reply }).await?;
         let changed: Result<Vec<_>> =
             ids.into_iter().map(|id| self.reader.attachment(id)).collect();
         encode(&changed.map_err(Refusal::failed)?)
+    }
+
+    async fn drain(&self, target: BondTarget, link: String, change: DrainChange) -> Answer {
+        encode(&self.controller.call(|reply| Command::Drain { target, link, change, reply }).await?)
     }
 
     /// Which extra interfaces a pod asks for.

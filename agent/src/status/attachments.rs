@@ -6,11 +6,16 @@ use weir_api::{
     node_config::Mode,
     rate::{Direction, Limit},
     record::Record,
+    sharing::Class,
     status::{AttachmentStatus, DirectionStatus, Traffic},
     text::Printable,
 };
 use weir_dataplane::maps::Slot;
-use weir_policy::limits::Plan;
+use weir_policy::{
+    controls::Controls,
+    limits::{Plan, Source},
+    sharing::Pooling,
+};
 
 /// The operator's own choice, and so no condition.
 const OBSERVING: &str = "the node is in observe mode";
@@ -21,6 +26,9 @@ pub struct AttachmentSnapshot {
     pub status: AttachmentStatus,
     pub(super) slot: Option<Slot>,
     pub(super) pod_uid: Option<String>,
+    pub(super) pooling: Pooling,
+    pub(super) class: Class,
+    pub(super) counts_peers: bool,
     created_micros: u64,
 }
 
@@ -30,19 +38,22 @@ impl AttachmentSnapshot {
         record: &Record,
         slot: Option<Slot>,
         plan: &Plan,
+        pooling: Pooling,
         mut conditions: Vec<Condition>,
     ) -> Self {
-        conditions.retain(|condition| {
-            condition.direction.is_none_or(|direction| plan.enforced(direction).is_some())
-        });
-        for direction in Direction::BOTH {
-            let invalid = &plan.directions[direction].invalid;
-            if !invalid.is_empty() {
-                conditions.push(
-                    Condition::new(Reason::InvalidLimit, invalid.join("; ")).about(direction),
-                );
-            }
+        let is_pooled = |direction| pooling.least_capacity(direction).is_some();
+        let is_held =
+            |it| plan.enforced(it).is_some() || is_pooled(it) || plan.controls(it).is_set();
+        conditions.retain(|condition| condition.direction.is_none_or(is_held));
+        // Outside of any pool, a class or a guarantee means nothing either way.
+        if let Some(direction) = Direction::BOTH.into_iter().rfind(|it| is_pooled(*it)) {
+            let overruled = plan.terms.overruled.iter();
+            conditions.extend(
+                overruled.map(|it| Condition::new(Reason::ShareOverruled, it).about(direction)),
+            );
         }
+        let error = conditions.iter().find(|it| it.direction.is_none()).map(Condition::to_string);
+        conditions.extend(conditions_of(plan));
         let pod = record.pod_name();
         let status = AttachmentStatus {
             id: record.id(),
@@ -54,12 +65,16 @@ impl AttachmentSnapshot {
             kind: record.kind.as_str().to_owned(),
             ingress: direction_status(Direction::Ingress, plan, &conditions),
             egress: direction_status(Direction::Egress, plan, &conditions),
-            error: conditions.iter().find(|it| it.direction.is_none()).map(Condition::to_string),
+            policies: plan.policies.clone(),
+            error,
             conditions,
         };
         Self {
             status,
             slot,
+            pooling,
+            class: plan.terms.class,
+            counts_peers: plan.counts_peers,
             pod_uid: record.pod_uid.clone(),
             created_micros: record.created_micros,
         }
@@ -94,7 +109,9 @@ impl AttachmentSnapshot {
             };
             Condition { message: format!("{pod} {interface}: {about}{condition}"), ..*condition }
         };
-        self.status.conditions.iter().map(describe).collect()
+        // A cap that does its job concerns the pod's owner, and is no problem of the node's.
+        let conditions = self.status.conditions.iter();
+        conditions.filter(|it| it.reason != Reason::LimitOverruled).map(describe).collect()
     }
 
     /// So that a resync does not repeat itself.
@@ -108,6 +125,35 @@ impl AttachmentSnapshot {
             warn!(reason = ?condition.reason, "{}", Printable(&condition.message));
         }
     }
+}
+
+/// Where the plan is not what people wrote.
+fn conditions_of(plan: &Plan) -> Vec<Condition> {
+    let mut conditions = Vec::new();
+    for direction in Direction::BOTH {
+        let decision = &plan.directions[direction];
+        let mut add =
+            |reason, message| conditions.push(Condition::new(reason, message).about(direction));
+        if !decision.invalid.is_empty() {
+            add(Reason::InvalidLimit, decision.invalid.join("; "));
+        }
+        if plan.mode == Mode::Observe {
+            continue;
+        }
+        for message in &decision.overruled {
+            add(Reason::LimitOverruled, message.clone());
+        }
+        if let Some(cap) = decision.lifted_cap {
+            let limit = decision.limit.map_or(Limit::Unlimited, Limit::Limited);
+            add(
+                Reason::CapLifted,
+                format!("weirctl set lifts the {direction} cap of {cap} to {limit}"),
+            );
+        }
+    }
+    conditions
+        .extend(plan.stray_keys.iter().map(|it| Condition::new(Reason::UnknownAnnotation, it)));
+    conditions
 }
 
 fn direction_status(
@@ -127,14 +173,26 @@ fn direction_status(
         (Some(_), Mode::Observe) => Some(OBSERVING.to_owned()),
         (Some(_), Mode::Enforce) => message(Effect::NotEnforced),
     };
+    let (source, policy) = match decision.source.clone() {
+        Some(Source::Plain(source)) => (Some(source), None),
+        Some(Source::Policy(policy)) => (None, Some(policy)),
+        None => (None, None),
+    };
+    let Controls { packet_rate, connection_rate, dscp } = decision.controls.clone();
     DirectionStatus {
         limit_bits_per_second: decision.limit.map(|limit| limit.rate),
         burst_bits: decision.limit.and_then(|limit| limit.burst),
-        source: decision.source,
+        source,
+        policy,
+        packet_rate,
+        connection_rate,
+        dscp,
         enforced: decision.limit.is_some() && not_enforced.is_none(),
         not_enforced,
         degraded: message(Effect::Degraded),
         invalid: message(Effect::Invalid),
         traffic: Traffic::default(),
+        share: None,
+        peer_bytes: Default::default(),
     }
 }

@@ -1,20 +1,20 @@
 //! The bonds as scrapes and `weirctl` see them. Names are as they were last
 //! published, and state and counts come from the maps at the moment of reading.
 
+mod warnings;
+
 use std::{
     collections::BTreeMap,
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicBool, Ordering::SeqCst},
-    },
-    time::{Duration, SystemTime},
+    sync::{Arc, Mutex},
+    time::{Duration, Instant, SystemTime},
 };
 
+use ipnet::IpNet;
 use tracing::{info, warn};
 use weir_api::{
     bond_status::{
         BondDrops, BondListing, BondStatus, BondUser, Datapath, Detection, Failovers, LinkState,
-        LinkStatus, Switch, SwitchReason,
+        LinkStatus, Switch, SwitchReason, WireFloods,
     },
     condition::{Condition, Reason},
     names::{Mac, PodName},
@@ -23,7 +23,9 @@ use weir_api::{
 };
 use weir_bpf::{MmapArrays, monotonic_nanos};
 use weir_dataplane::{
-    bond::{ActiveState, Bond, BondDropReason, BondId, FailoverReason, MacAddr, MemberIndex},
+    bond::{
+        ActiveState, Bond, BondDropReason, BondFlags, BondId, FailoverReason, MacAddr, MemberIndex,
+    },
     maps::Slot,
 };
 
@@ -33,6 +35,9 @@ use super::{
 };
 use crate::sync::lock;
 
+/// For how long a setting that was undone stays among the warnings.
+const UNDONE_SHOWN_FOR: Duration = Duration::from_secs(3600);
+
 /// What changes only when the controller looks at the bond.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct BondSnapshot {
@@ -41,27 +46,56 @@ pub struct BondSnapshot {
     /// The member index of each of `status.links`.
     pub members: Vec<MemberIndex>,
     pub is_polled: bool,
+    /// Whether a member is itself a bond of the kernel's, with spares of its own.
+    pub is_over_bond: bool,
 }
 
+/// What was last seen of a pod's interface.
+#[derive(Debug, Clone, Default)]
+pub struct InterfaceFacts {
+    pub mac: Option<Mac>,
+    pub addresses: Vec<IpNet>,
+    /// Says which member carries less than the interface sends.
+    pub narrow_member: Option<String>,
+    /// Why the programs cannot announce it by themselves.
+    pub timer_error: Option<String>,
+}
+
+#[derive(Clone)]
 struct BondAttachment {
     bond: BondId,
     record: Record,
+    facts: InterfaceFacts,
+    /// The last setting that was undone, and when.
+    undone: Option<(String, Instant)>,
+}
+
+/// Whether the programs that fail over without the agent run.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub enum Tracing {
+    #[default]
+    Untried,
+    Running,
+    Refused(String),
 }
 
 pub struct BondStatusStore {
     arrays: MmapArrays,
     node: Arc<StatusStore>,
-    is_traced: AtomicBool,
+    tracing: Mutex<Tracing>,
     snapshots: Mutex<BTreeMap<BondId, Arc<BondSnapshot>>>,
     attachments: Mutex<BTreeMap<Slot, Arc<BondAttachment>>>,
     /// With uplinks that have no snapshot.
     problems: Mutex<Vec<String>>,
+    /// With the Node's annotation.
+    drain_problems: Mutex<Vec<String>>,
 }
 
 impl BondStatusStore {
     pub fn new(arrays: MmapArrays, node: Arc<StatusStore>) -> Self {
         Self {
-            is_traced: AtomicBool::new(false),
+            tracing: Mutex::default(),
+            drain_problems: Mutex::default(),
             snapshots: Mutex::default(),
             attachments: Mutex::default(),
             problems: Mutex::default(),
@@ -70,8 +104,12 @@ impl BondStatusStore {
         }
     }
 
-    pub fn set_traced(&self) {
-        self.is_traced.store(true, SeqCst);
+    pub fn set_tracing(&self, tracing: Tracing) {
+        *lock(&self.tracing) = tracing;
+    }
+
+    pub fn is_traced(&self) -> bool {
+        *lock(&self.tracing) == Tracing::Running
     }
 
     pub fn publish(&self, id: BondId, snapshot: BondSnapshot) {
@@ -93,8 +131,40 @@ impl BondStatusStore {
     }
 
     pub fn add_attachment(&self, slot: Slot, bond: BondId, record: &Record) {
-        lock(&self.attachments)
-            .insert(slot, Arc::new(BondAttachment { bond, record: record.clone() }));
+        let mut attachments = lock(&self.attachments);
+        let (facts, undone) = attachments
+            .get(&slot)
+            .map(|it| (it.facts.clone(), it.undone.clone()))
+            .unwrap_or_default();
+        attachments
+            .insert(slot, Arc::new(BondAttachment { bond, record: record.clone(), facts, undone }));
+    }
+
+    pub fn set_facts(&self, slot: Slot, facts: InterfaceFacts) {
+        if let Some(attachment) = lock(&self.attachments).get_mut(&slot) {
+            Arc::make_mut(attachment).facts = facts;
+        }
+    }
+
+    /// Tells the operator and the pod's owner that a setting of its interface did not last.
+    pub fn report_undone(&self, slot: Slot, problem: String) {
+        let mut attachments = lock(&self.attachments);
+        let Some(attachment) = attachments.get_mut(&slot).map(Arc::make_mut) else { return };
+        let message = format!("On {}, {problem}", attachment.record.interface);
+        let is_first = attachment.undone.replace((problem, Instant::now())).is_none();
+        let record = attachment.record.clone();
+        drop(attachments);
+        // A pod can do this as often as it likes. Events have a limit of their own.
+        if is_first {
+            warn!(pod = %record.pod_name(), "{}", Printable(&message));
+        }
+        if let Some(pod) = record.pod {
+            self.node.send_pod_event(PodEvent {
+                pod,
+                reason: EventReason::BondSettingRefused,
+                message,
+            });
+        }
     }
 
     pub fn remove_attachment(&self, slot: Slot) {
@@ -103,6 +173,10 @@ impl BondStatusStore {
 
     pub fn set_problems(&self, problems: Vec<String>) {
         *lock(&self.problems) = problems;
+    }
+
+    pub fn set_drain_problems(&self, problems: Vec<String>) {
+        *lock(&self.drain_problems) = problems;
     }
 
     fn attachments(&self, id: BondId) -> Vec<(Slot, Arc<BondAttachment>)> {
@@ -119,6 +193,8 @@ impl BondStatusStore {
     pub fn conditions(&self) -> Vec<Condition> {
         let failed = |problem: &String| Condition::new(Reason::UplinkFailed, problem);
         let mut conditions: Vec<_> = lock(&self.problems).iter().map(failed).collect();
+        let invalid = |problem: &String| Condition::new(Reason::InvalidNodeAnnotation, problem);
+        conditions.extend(lock(&self.drain_problems).iter().map(invalid));
         for (id, snapshot) in self.snapshots() {
             let mut add = |reason, problem: &str| {
                 let title = self.read(id, &snapshot).title();
@@ -134,6 +210,35 @@ impl BondStatusStore {
             }
         }
         conditions
+    }
+
+    pub fn warnings(&self) -> Vec<Condition> {
+        let (tracing, mut found) = (lock(&self.tracing).clone(), Vec::new());
+        let snapshots = self.snapshots();
+        if snapshots.iter().any(|(_, snapshot)| snapshot.status.datapath == Datapath::Ebpf) {
+            found.extend(warnings::of_node(&tracing));
+        }
+        for (id, snapshot) in snapshots {
+            found.extend(warnings::of_bond(&self.read(id, &snapshot), snapshot.is_over_bond));
+        }
+        for BondAttachment { record, facts, undone, .. } in
+            lock(&self.attachments).values().map(Arc::as_ref)
+        {
+            let undone = undone.as_ref().filter(|(_, when)| when.elapsed() < UNDONE_SHOWN_FOR);
+            for problem in facts.narrow_member.iter().chain(undone.map(|(problem, _)| problem)) {
+                let message = format!("{} {}: {problem}", record.pod_name(), record.interface);
+                found.push(Condition::new(Reason::BondSettingRefused, message));
+            }
+            if let Some(error) = &facts.timer_error {
+                let message = format!(
+                    "{} {}: only the agent can announce a switch: {error}",
+                    record.pod_name(),
+                    record.interface
+                );
+                found.push(Condition::new(Reason::FailoverNeedsAgent, message));
+            }
+        }
+        found
     }
 
     /// Uplinks first, and then by pod and age.
@@ -160,7 +265,7 @@ impl BondStatusStore {
         let mut attachments = self.attachments(id);
         attachments.sort_by_cached_key(|(_, attachment)| order(&attachment.record));
         status.attachments =
-            attachments.iter().map(|(slot, it)| self.attachment(*slot, &it.record)).collect();
+            attachments.iter().map(|(slot, it)| self.attachment(*slot, it)).collect();
         if status.datapath == Datapath::Kernel {
             return status;
         }
@@ -169,7 +274,12 @@ impl BondStatusStore {
         for (member_index, link) in snapshot.members.iter().zip(&mut status.links) {
             read_link(bond, state, *member_index, link);
         }
-        status.active = status.links.iter().find(|link| link.active).map(|link| link.name.clone());
+        if !bond.has(BondFlags::BALANCE) {
+            status.active =
+                status.links.iter().find(|link| link.active).map(|link| link.name.clone());
+        }
+        let (copies, dropped_packets) = (bond.wire_copies.get(), bond.wire_refusals.get());
+        status.wire_floods = id.is_uplink().then_some(WireFloods { copies, dropped_packets });
         let count = |reason: FailoverReason| bond.failovers[reason as usize].get();
         status.failovers = Failovers {
             carrier: count(FailoverReason::Carrier),
@@ -178,7 +288,7 @@ impl BondStatusStore {
             manual: count(FailoverReason::Manual),
         };
         status.last_switch = last_switch(bond, state, snapshot);
-        let is_traced = self.is_traced.load(SeqCst);
+        let is_traced = self.is_traced();
         let detection = [
             is_traced.then_some(Detection::Tracing),
             Some(Detection::Netlink),
@@ -189,7 +299,8 @@ impl BondStatusStore {
         status
     }
 
-    fn attachment(&self, slot: Slot, record: &Record) -> BondUser {
+    fn attachment(&self, slot: Slot, attachment: &BondAttachment) -> BondUser {
+        let BondAttachment { bond, record, facts, .. } = attachment;
         let port = self.arrays.port(slot);
         let count = |reason: BondDropReason| port.drops[reason as usize].get();
         let PodName { namespace, name: pod } = record.pod_name();
@@ -205,7 +316,11 @@ impl BondStatusStore {
                 tagged: count(BondDropReason::Tagged),
                 control: count(BondDropReason::Control),
                 error: count(BondDropReason::Error),
+                flood: count(BondDropReason::Flood),
             },
+            mac: facts.mac,
+            addresses: facts.addresses.clone(),
+            flood_copies: bond.is_uplink().then(|| self.arrays.listener(slot).copies.get()),
             namespace,
             pod,
         }
@@ -214,13 +329,14 @@ impl BondStatusStore {
     /// Logs a switch, and tells each pod that it has moved.
     pub fn report(&self, id: BondId, state: ActiveState) {
         let snapshot = self.snapshot(id).unwrap_or_default();
-        let Some(Switch { from, to, reason, .. }) =
-            last_switch(self.arrays.bond(id), state, &snapshot)
-        else {
-            return;
-        };
+        let bond = self.arrays.bond(id);
+        let Some(switch) = last_switch(bond, state, &snapshot) else { return };
+        let (reason, Switch { from, to, .. }) = (switch.cause(), switch);
         let change = match to {
             Some(to) if to == from => format!("is back on {to}"),
+            Some(_) if bond.has(BondFlags::BALANCE) => {
+                format!("moved its flows off {from} ({reason})")
+            }
             Some(to) => format!("switched from {from} to {to} ({reason})"),
             None => format!("lost {from}, its last link"),
         };
@@ -239,17 +355,18 @@ fn order(record: &Record) -> (PodName, String, u64) {
 
 fn read_link(bond: &Bond, state: ActiveState, member_index: MemberIndex, link: &mut LinkStatus) {
     let member = bond.member(member_index);
-    link.active = state.active() == Some(member_index);
+    link.active = bond.in_use().has(member_index);
+    link.drained = bond.drained().has(member_index);
     link.failures = member.failures.get();
     link.mac = Some(member.address.get()).filter(|it| *it != 0).map(|it| Mac(MacAddr(it).octets()));
     link.state = if member.ifindex.get() == 0 {
         LinkState::Missing
+    } else if !state.carrier().has(member_index) {
+        LinkState::Down
     } else if state.ready().has(member_index) {
         LinkState::Up
-    } else if state.carrier().has(member_index) {
-        LinkState::Waiting
     } else {
-        LinkState::Down
+        LinkState::Waiting
     };
 }
 
@@ -272,8 +389,9 @@ fn last_switch(bond: &Bond, state: ActiveState, snapshot: &BondSnapshot) -> Opti
             FailoverReason::Carrier => SwitchReason::Carrier,
             FailoverReason::Probe => SwitchReason::Probe,
             FailoverReason::Primary => SwitchReason::Primary,
-            FailoverReason::Manual => SwitchReason::Manual,
+            FailoverReason::Manual | FailoverReason::Drain => SwitchReason::Manual,
         },
+        for_drain: state.reason() == FailoverReason::Drain,
         unix_millis: since_epoch.saturating_sub(Duration::from_nanos(age)).as_millis() as u64,
     })
 }

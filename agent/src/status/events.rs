@@ -1,6 +1,11 @@
 //! What a pod's owner should be told.
 
-use weir_api::{condition::Effect, names::PodName, rate::Direction, status::AttachmentStatus};
+use weir_api::{
+    condition::{Effect, Reason},
+    names::PodName,
+    rate::Direction,
+    status::AttachmentStatus,
+};
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PodEvent {
@@ -13,16 +18,38 @@ pub struct PodEvent {
 pub enum EventReason {
     InvalidLimit,
     LimitNotEnforced,
+    ShareOverruled,
+    LimitOverruled,
+    CapLifted,
+    UnknownAnnotation,
     BondSwitched,
+    BondSettingRefused,
 }
 
 impl EventReason {
+    /// For the conditions that say all there is to say.
+    const fn of(reason: Reason) -> Option<Self> {
+        match reason {
+            Reason::ShareOverruled => Some(Self::ShareOverruled),
+            Reason::LimitOverruled => Some(Self::LimitOverruled),
+            Reason::ControlsFailed => Some(Self::LimitNotEnforced),
+            Reason::CapLifted => Some(Self::CapLifted),
+            Reason::UnknownAnnotation => Some(Self::UnknownAnnotation),
+            _ => None,
+        }
+    }
+
     /// An Event's `reason`.
     pub const fn as_str(self) -> &'static str {
         match self {
             Self::InvalidLimit => "InvalidBandwidthLimit",
             Self::LimitNotEnforced => "BandwidthLimitNotEnforced",
+            Self::ShareOverruled => "BandwidthShareOverruled",
+            Self::LimitOverruled => "BandwidthLimitOverruled",
+            Self::CapLifted => "BandwidthCapLifted",
+            Self::UnknownAnnotation => "UnknownBandwidthAnnotation",
             Self::BondSwitched => "BondSwitched",
+            Self::BondSettingRefused => "BondSettingRefused",
         }
     }
 }
@@ -32,7 +59,10 @@ impl PodEvent {
     pub(super) fn warnings(status: &AttachmentStatus) -> Vec<Self> {
         let mut events = Vec::new();
         for direction in Direction::BOTH {
-            let limit = status.direction(direction).limit_bits_per_second;
+            let side = status.direction(direction);
+            let limit = side.limit_bits_per_second;
+            let has_controls =
+                side.packet_rate.is_some() || side.connection_rate.is_some() || side.dscp.is_some();
             for condition in &status.conditions {
                 if condition.direction.is_some_and(|other| other != direction) {
                     continue;
@@ -46,9 +76,21 @@ impl PodEvent {
                         EventReason::LimitNotEnforced,
                         format!("The {direction} limit of {limit} is not enforced: {condition}"),
                     ),
-                    _ => continue,
+                    (Some(Effect::NotEnforced), None) if has_controls => (
+                        EventReason::LimitNotEnforced,
+                        format!(
+                            "No packet rate, connection rate or DSCP holds on {direction}: {condition}"
+                        ),
+                    ),
+                    _ => match EventReason::of(condition.reason) {
+                        Some(reason) => (reason, format!("On {}, {condition}", status.interface)),
+                        None => continue,
+                    },
                 };
-                events.push(Self { pod: status.pod_name(), reason, message });
+                let event = Self { pod: status.pod_name(), reason, message };
+                if !events.contains(&event) {
+                    events.push(event);
+                }
             }
         }
         events

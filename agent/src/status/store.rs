@@ -8,16 +8,19 @@ use std::{
 
 use anyhow::Result;
 use tokio::sync::broadcast;
+use tracing::{info, warn};
 use weir_api::{
     condition::Condition,
     names::AttachmentId,
     node_config::{Mode, NodeConfig},
+    rate::Direction,
     status::KubernetesStatus,
+    text::Printable,
 };
 
 use super::{
     attachments::AttachmentSnapshot, counters::AgentCounters, events::PodEvent,
-    link_counters::LinkCounters,
+    link_counters::LinkCounters, pools::LinkSnapshot,
 };
 use crate::sync::lock;
 
@@ -32,6 +35,8 @@ pub struct Settings {
     /// The node config's mode, or the Node annotation's.
     pub mode: Mode,
     pub config: Arc<NodeConfig>,
+    /// Of the file as it was last read, accepted or not.
+    pub config_sha256: Option<String>,
     pub conditions: Vec<Condition>,
 }
 
@@ -50,6 +55,9 @@ pub struct StatusStore {
     attachments: Mutex<BTreeMap<AttachmentId, Arc<AttachmentSnapshot>>>,
     settings: Mutex<Arc<Settings>>,
     kubernetes: Mutex<Option<KubernetesStatus>>,
+    /// The shared links, and what is wrong with any.
+    links: Mutex<(Vec<LinkSnapshot>, Vec<Condition>)>,
+    advertising: Mutex<Option<Condition>>,
     pod_events: broadcast::Sender<PodEvent>,
     readiness: Mutex<Readiness>,
     heartbeat: Mutex<Instant>,
@@ -63,6 +71,8 @@ impl StatusStore {
             attachments: Mutex::default(),
             settings: Mutex::default(),
             kubernetes: Mutex::default(),
+            links: Mutex::default(),
+            advertising: Mutex::default(),
             pod_events: broadcast::Sender::new(MAX_POD_EVENTS),
             readiness: Mutex::new(Readiness::Starting),
             heartbeat: Mutex::new(Instant::now()),
@@ -104,6 +114,32 @@ impl StatusStore {
 
     pub fn kubernetes(&self) -> Option<KubernetesStatus> {
         lock(&self.kubernetes).clone()
+    }
+
+    pub fn set_links(&self, links: Vec<LinkSnapshot>, conditions: Vec<Condition>) {
+        let mut current = lock(&self.links);
+        for link in links.iter().filter(|link| !current.0.contains(link)) {
+            let [ingress, egress] = Direction::BOTH
+                .map(|it| link.capacities[it].map_or("off".to_owned(), |rate| rate.to_string()));
+            info!(link = %Printable(&link.name), %ingress, %egress, "sharing");
+        }
+        for condition in conditions.iter().filter(|it| !current.1.contains(it)) {
+            warn!(reason = ?condition.reason, "{}", Printable(&condition.message));
+        }
+        *current = (links, conditions);
+    }
+
+    pub fn links(&self) -> (Vec<LinkSnapshot>, Vec<Condition>) {
+        lock(&self.links).clone()
+    }
+
+    /// `problem` is why the Node's extended resources are not as they should be.
+    pub fn set_advertising(&self, problem: Option<Condition>) {
+        *lock(&self.advertising) = problem;
+    }
+
+    pub fn advertising(&self) -> Option<Condition> {
+        lock(&self.advertising).clone()
     }
 
     /// It never waits.

@@ -1,7 +1,7 @@
 //! A bond over links that the pod has to itself.
 
 use weir_api::{
-    bond::{BondRecord, MacPolicy, Member, MemberOrigin},
+    bond::{BondMode, BondRecord, MacPolicy, Member, MemberOrigin},
     names::{IfName, Mac},
     record::Kind,
 };
@@ -41,8 +41,11 @@ pub(super) fn bonded(add: &Add<'_>, config: &BondConfig, interface: Interface) -
         config.links.iter().map(|name| inspect(add, name, config)).collect::<Result<_>>()?;
     let members: Vec<_> = claims.iter().map(|claim| claim.former.clone()).collect();
     let mtu = bond_mtu(interface.mtu, &members)?;
+    // As in the driver, failOverMac is only for active-backup, and balance-xor has no standby.
+    let is_balanced = config.options.mode == BondMode::BalanceXor;
+    let mac_policy = if is_balanced { MacPolicy::None } else { config.mac_policy };
     // Under failOverMac 1 the bond's address is never its own to choose.
-    let wanted_mac = interface.mac.filter(|_| config.mac_policy != MacPolicy::Active);
+    let wanted_mac = interface.mac.filter(|_| mac_policy != MacPolicy::Active);
     let primary = config.options.primary.as_deref();
     let first = members.iter().position(|it| Some(it.name.as_str()) == primary).unwrap_or(0);
 
@@ -51,6 +54,9 @@ pub(super) fn bonded(add: &Add<'_>, config: &BondConfig, interface: Interface) -
             return Err(bad_link(&member.name, "is not Ethernet, as datapath ebpf needs"));
         }
         (Datapath::Kernel, _) | (_, Some(_)) => None,
+        (Datapath::Auto, _) if is_balanced && bond::has_driver(&add.sandbox.netns.netlink()?)? => {
+            None
+        }
         _ => wanted_mac.or(members[first].mac),
     };
     let kind = Kind::Bonded(Box::new(match ebpf_mac {
@@ -59,14 +65,14 @@ pub(super) fn bonded(add: &Add<'_>, config: &BondConfig, interface: Interface) -
             port: veth::outer_name(add.key.id()),
             members: members.clone(),
             mac,
-            mac_policy: config.mac_policy,
-            all_members_active: config.all_members_active,
+            mac_policy,
+            all_members_active: config.all_members_active || is_balanced,
             options: config.options.clone(),
         },
     }));
     add.transact(add.record(kind)?, &claims, lease.as_ref(), |record| {
         match ebpf_mac {
-            Some(mac) => wire_for_ebpf(add, config, &members, first, mac, mtu)?,
+            Some(mac) => wire_for_ebpf(add, mac_policy, &members, first, mac, mtu)?,
             None => wire_for_driver(add, config, &members, wanted_mac, mtu)?,
         }
         let (pod, mut claims) = (add.sandbox.netns.netlink()?, claims.clone());
@@ -88,13 +94,14 @@ pub(super) fn address_bond(add: &Add<'_>, mut allocation: Allocation) -> Result<
         add.agent.apply(add.key.id(), Need::None)?;
         allocation.dns = result::dns(&add.call.document.root).or(allocation.dns);
     }
-    Outcome { host_end: None, interface, sandbox: &sandbox.reference.path, allocation }
-        .render(add.call.config.version)
+    let outcome =
+        Outcome { host_end: None, interface, sandbox: &sandbox.reference.path, allocation };
+    Ok(outcome.render(add.call.config.version))
 }
 
 fn wire_for_ebpf(
     add: &Add<'_>,
-    config: &BondConfig,
+    mac_policy: MacPolicy,
     members: &[Member],
     first: usize,
     mac: Mac,
@@ -102,7 +109,7 @@ fn wire_for_ebpf(
 ) -> Result<()> {
     let (id, netns) = (add.key.id(), &add.sandbox.netns);
     for (index, member) in members.iter().enumerate() {
-        let takes_mac = index == first || config.mac_policy == MacPolicy::None;
+        let takes_mac = index == first || mac_policy == MacPolicy::None;
         let link = member::claim(id, member, netns)?;
         member::prepare(netns, &link, mtu, takes_mac.then_some(mac))?;
     }
@@ -125,6 +132,7 @@ fn wire_for_driver(
     let link = bond.add(&pod)?;
     let claim = |member| member::claim(add.key.id(), member, netns);
     bond.add_members(
+        add.key.id(),
         &pod,
         &link,
         &members.iter().map(claim).collect::<weir_net::Result<Vec<_>>>()?,

@@ -78,14 +78,16 @@ pub(super) fn siblings(add: &Add<'_>) -> Result<Vec<IfIndex>> {
 
 /// Where both entries of a chain set something, the later one wins.
 fn merge(later: RecordLimits, earlier: &RecordLimits) -> RecordLimits {
+    let list =
+        |later: Vec<_>, earlier: &[_]| if later.is_empty() { earlier.to_vec() } else { later };
     RecordLimits {
+        share: later.share.or(earlier.share),
+        controls: later.controls.or(earlier.controls),
         config: PerDirection::from_fn(|it| later.config[it].or(earlier.config[it])),
         runtime: PerDirection::from_fn(|it| later.runtime[it].or(earlier.runtime[it])),
         annotations: earlier.annotations.clone().into_iter().chain(later.annotations).collect(),
         capability: later.capability || earlier.capability,
-        unshaped_subnets: match later.unshaped_subnets.is_empty() {
-            true => earlier.unshaped_subnets.clone(),
-            false => later.unshaped_subnets,
-        },
+        unshaped_subnets: list(later.unshaped_subnets, &earlier.unshaped_subnets),
+        shaped_subnets: list(later.shaped_subnets, &earlier.shaped_subnets),
     }
 }

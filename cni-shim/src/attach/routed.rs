@@ -25,7 +25,8 @@ pub(super) fn routed(add: &Add<'_>, Interface { mtu, mac }: Interface) -> Result
         add.hand_over(record, &[])?;
         allocation.dns = result::dns(&add.call.document.root).or(allocation.dns);
         let sandbox = &add.sandbox.reference.path;
-        Outcome { host_end: Some(pair.host), interface: pair.pod, sandbox, allocation }
-            .render(add.call.config.version)
+        let outcome =
+            Outcome { host_end: Some(pair.host), interface: pair.pod, sandbox, allocation };
+        Ok(outcome.render(add.call.config.version))
     })
 }

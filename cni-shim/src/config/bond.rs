@@ -1,7 +1,7 @@
 //! bond-cni's keys, and Weir's additions to them.
 
 use weir_api::{
-    bond::{BondOptions, MacPolicy},
+    bond::{BondMode, BondOptions, MacPolicy, XmitHashPolicy},
     bond_keys::read_links,
     json::{Object, Result, Value},
     names::IfName,
@@ -43,7 +43,8 @@ const DATAPATHS: [(&str, Datapath); 3] =
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Datapath {
-    /// eBPF, unless the members turn out not to be Ethernet.
+    /// eBPF, unless the members turn out not to be Ethernet. `balance-xor` stays with the
+    /// kernel's driver where there is one, as in release 0.1.0.
     Auto,
     Ebpf,
     Kernel,
@@ -67,18 +68,20 @@ impl BondConfig {
         if links.len() < 2 {
             return Err(root.required("links")?.is_not("a list of two or more links"));
         }
-        let (options, driver) = (BondOptions::read(root)?, driver_options(root)?);
+        let (mut options, driver) = (BondOptions::read(root)?, driver_options(root)?);
         if (options.primary.as_ref())
             .is_some_and(|it| !links.iter().any(|link| link.as_str() == it))
         {
             return Err(root.required("primary")?.is_not("one of the links"));
         }
-        let datapath = match root.read("datapath", |value| value.choice(&DATAPATHS))? {
-            datapath if driver.mode == Mode::ActiveBackup => datapath.unwrap_or(Datapath::Auto),
-            Some(Datapath::Ebpf) => {
-                return Err(root.required("mode")?.is_not("active-backup, as datapath ebpf needs"));
+        let datapath = root.read("datapath", |value| value.choice(&DATAPATHS))?;
+        let datapath = match (datapath.unwrap_or(Datapath::Auto), in_ebpf(root, driver)) {
+            (Datapath::Ebpf, Err(error)) => return Err(error),
+            (_, Err(_)) => Datapath::Kernel,
+            (datapath, Ok(chosen)) => {
+                (options.mode, options.xmit_hash_policy) = chosen;
+                datapath
             }
-            _ => Datapath::Kernel,
         };
         let mac_policy = root.read("failOverMac", |value| value.choice(&MAC_POLICIES))?;
         Ok(Self {
@@ -91,6 +94,26 @@ impl BondConfig {
             driver,
         })
     }
+}
+
+/// The mode and the hash policy, or else why eBPF cannot run them.
+fn in_ebpf(root: &Object<'_>, driver: DriverOptions) -> Result<(BondMode, Option<XmitHashPolicy>)> {
+    let policy = match (driver.mode, driver.hash_policy) {
+        (Mode::ActiveBackup, _) => return Ok((BondMode::ActiveBackup, None)),
+        (Mode::BalanceXor, None | Some(HashPolicy::Layer2)) => XmitHashPolicy::Layer2,
+        (Mode::BalanceXor, Some(HashPolicy::Layer23)) => XmitHashPolicy::Layer23,
+        (Mode::BalanceXor, Some(HashPolicy::Layer34)) => XmitHashPolicy::Layer34,
+        (Mode::BalanceXor, _) => {
+            let value = root.required("xmitHashPolicy")?;
+            return Err(value.is_not("layer2, layer2+3 or layer3+4, as datapath ebpf needs"));
+        }
+        _ => {
+            return Err(root
+                .required("mode")?
+                .is_not("active-backup or balance-xor, as datapath ebpf needs"));
+        }
+    };
+    Ok((BondMode::BalanceXor, Some(policy)))
 }
 
 fn driver_options(root: &Object<'_>) -> Result<DriverOptions> {

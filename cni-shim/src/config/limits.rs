@@ -3,13 +3,21 @@
 use ipnet::IpNet;
 use weir_api::{
     annotations::{self, Annotations},
+    controls::ControlTerms,
     json::{Object, Result, Value},
     rate::{Bandwidth, Burst, Direction, Limit, PerDirection, Rate},
     record::{MAX_UNSHAPED_SUBNETS, RecordLimits},
+    sharing::{Guarantee, ShareTerms},
 };
 
 const RATE: PerDirection<&str> = PerDirection { ingress: "ingressRate", egress: "egressRate" };
 const BURST: PerDirection<&str> = PerDirection { ingress: "ingressBurst", egress: "egressBurst" };
+const GUARANTEE: PerDirection<&str> =
+    PerDirection { ingress: "ingressGuarantee", egress: "egressGuarantee" };
+const PACKET_RATE: PerDirection<&str> =
+    PerDirection { ingress: "ingressPacketRate", egress: "egressPacketRate" };
+const CONNECTION_RATE: PerDirection<&str> =
+    PerDirection { ingress: "ingressConnectionRate", egress: "egressConnectionRate" };
 const POD_ANNOTATIONS: &str = "io.kubernetes.cri.pod-annotations";
 
 /// The stock plugin's four keys, in bits.
@@ -69,7 +77,7 @@ fn quantity<T>(value: &Value<'_>, bits: fn(T) -> u64) -> Result<u64>
 where
     T: std::str::FromStr<Err: std::fmt::Display>,
 {
-    value.scalar().parse().map(bits).map_err(|error| value.error(error))
+    value.parse_scalar().map(bits)
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -78,6 +86,9 @@ pub struct Limits {
     runtime: Option<Block>,
     capability: bool,
     unshaped_subnets: Vec<IpNet>,
+    shaped_subnets: Vec<IpNet>,
+    share: ShareTerms,
+    controls: ControlTerms,
     /// Those that Weir reads. `None` if the runtime does not send annotations.
     pub annotations: Option<Annotations>,
 }
@@ -88,13 +99,14 @@ impl Limits {
         // The stock plugin does not read `capabilities`, so any shape will do.
         let declared = (root.object("capabilities").ok())
             .and_then(|capabilities| capabilities.get("bandwidth")?.flag().ok());
-        let subnet = |value: &Value<'_>| value.parse_as::<IpNet>("a subnet such as 10.0.0.0/8");
-        let subnets = root.list("unshapedSubnets", MAX_UNSHAPED_SUBNETS, subnet)?;
         Ok(Self {
             fixed: Block::parse(root)?,
             runtime: Block::parse(&runtime.object("bandwidth")?)?,
             capability: declared == Some(true) || runtime.get("bandwidth").is_some(),
-            unshaped_subnets: subnets.iter().map(IpNet::trunc).collect(),
+            unshaped_subnets: subnets(root, "unshapedSubnets")?,
+            shaped_subnets: subnets(root, "shapedSubnets")?,
+            share: share_terms(root)?,
+            controls: control_terms(root)?,
             annotations: runtime.read(POD_ANNOTATIONS, our_annotations)?,
         })
     }
@@ -112,8 +124,39 @@ impl Limits {
             annotations: self.annotations.clone().unwrap_or_default(),
             capability: self.capability,
             unshaped_subnets: self.unshaped_subnets.clone(),
+            shaped_subnets: self.shaped_subnets.clone(),
+            share: self.share,
+            controls: self.controls,
         }
     }
+}
+
+fn subnets(root: &Object<'_>, key: &str) -> Result<Vec<IpNet>> {
+    let subnet = |value: &Value<'_>| value.parse_as::<IpNet>("a subnet such as 10.0.0.0/8");
+    Ok(root.list(key, MAX_UNSHAPED_SUBNETS, subnet)?.iter().map(IpNet::trunc).collect())
+}
+
+fn share_terms(root: &Object<'_>) -> Result<ShareTerms> {
+    let mut terms = ShareTerms { class: root.read("class", Value::parse)?, ..Default::default() };
+    for direction in Direction::BOTH {
+        let bits = |value: &Value<'_>| quantity(value, Guarantee::bits_per_second);
+        terms.guarantee[direction] = root.read(GUARANTEE[direction], bits)?.map(Guarantee::from);
+    }
+    Ok(terms)
+}
+
+/// As with the stock plugin's keys, a rate of 0 is no limit.
+fn control_terms(root: &Object<'_>) -> Result<ControlTerms> {
+    let mut terms =
+        ControlTerms { dscp: root.read("dscp", Value::parse_scalar)?, ..Default::default() };
+    let rate = |key| {
+        root.get(key).filter(|it| it.whole() != Some(0)).map(|it| it.parse_scalar()).transpose()
+    };
+    for direction in Direction::BOTH {
+        terms.packet_rate[direction] = rate(PACKET_RATE[direction])?;
+        terms.connection_rate[direction] = rate(CONNECTION_RATE[direction])?;
+    }
+    Ok(terms)
 }
 
 fn our_annotations(value: &Value<'_>) -> Result<Annotations> {
@@ -124,6 +167,14 @@ fn our_annotations(value: &Value<'_>) -> Result<Annotations> {
 
 /// Whether the call itself asks for a limit. The agent may know of others.
 pub fn shows_limit(limits: &RecordLimits) -> bool {
+    let ControlTerms { packet_rate, connection_rate, .. } = limits.controls;
+    let keys = [annotations::PACKET_RATE, annotations::CONNECTION_RATE];
+    let is_annotated =
+        |direction| keys.iter().any(|it| limits.annotations.contains_key(it[direction]));
+    let has_rate = |it| packet_rate[it].or(connection_rate[it]).is_some() || is_annotated(it);
+    if Direction::BOTH.into_iter().any(has_rate) {
+        return true;
+    }
     Direction::BOTH.into_iter().any(|direction| match limits.config[direction] {
         Some(limit) => limit != Limit::Unlimited,
         None => {

@@ -40,7 +40,16 @@ where
     T: Default + Deserialize<'de>,
     D: Deserializer<'de>,
 {
-    Ok(Option::deserialize(deserializer)?.map(|AnyCase(value)| value).unwrap_or_default())
+    read_optional(deserializer).map(Option::unwrap_or_default)
+}
+
+/// The same for a section whose absence means something.
+pub fn read_optional<'de, T, D>(deserializer: D) -> Result<Option<T>, D::Error>
+where
+    T: Deserialize<'de>,
+    D: Deserializer<'de>,
+{
+    Ok(Option::deserialize(deserializer)?.map(|AnyCase(value)| value))
 }
 
 /// Wraps in turn the deserializer, the visitor and the map.

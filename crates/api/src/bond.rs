@@ -19,10 +19,15 @@ pub const MAX_PROBE_TARGETS: usize = 16;
 /// The longest delay or probe interval: an hour.
 const MAX_MILLISECONDS: u32 = 3_600_000;
 
-/// How a bond picks its active link. The keys have the kernel bond's meanings.
+/// How a bond picks its links. The keys have the kernel bond's meanings.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct BondOptions {
+    #[serde(skip_serializing_if = "BondMode::is_active_backup")]
+    pub mode: BondMode,
+    /// Only in `balance-xor`, where absent means `layer2`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub xmit_hash_policy: Option<XmitHashPolicy>,
     pub primary: Option<String>,
     pub primary_reselect: PrimaryReselect,
     /// Milliseconds.
@@ -41,6 +46,8 @@ pub struct BondOptions {
 impl Default for BondOptions {
     fn default() -> Self {
         Self {
+            mode: BondMode::default(),
+            xmit_hash_policy: None,
             primary: None,
             primary_reselect: PrimaryReselect::default(),
             updelay: 0,
@@ -69,6 +76,7 @@ impl BondOptions {
         "xdp",
     ];
 
+    /// Reads [`Self::KEYS`]. The mode is left to the caller, who may have more to choose from.
     pub fn read(object: &Object<'_>) -> json::Result<Self> {
         let default = Self::default();
         let milliseconds = |key| object.read(key, |value| value.number(0..=MAX_MILLISECONDS));
@@ -88,6 +96,7 @@ impl BondOptions {
             })?,
             arp_missed_max: count("arpMissedMax", 1)?.unwrap_or(default.arp_missed_max),
             xdp: object.read("xdp", xdp)?.unwrap_or_default(),
+            ..default
         };
         let no_target = options.arp_ip_target.is_empty() && options.ns_ip6_target.is_empty();
         if options.arp_interval != 0 && no_target {
@@ -112,6 +121,45 @@ fn xdp(value: &Value<'_>) -> json::Result<XdpMode> {
             value.choice(&[("auto", XdpMode::Auto), ("on", XdpMode::On), ("off", XdpMode::Off)])
         }
     }
+}
+
+/// The modes that run in eBPF.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum BondMode {
+    #[default]
+    ActiveBackup,
+    BalanceXor,
+}
+
+impl BondMode {
+    pub const NAMES: [(&str, Self); 2] =
+        [("active-backup", Self::ActiveBackup), ("balance-xor", Self::BalanceXor)];
+
+    pub const fn is_active_backup(&self) -> bool {
+        matches!(self, Self::ActiveBackup)
+    }
+}
+
+/// The hash policies that run in eBPF.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+pub enum XmitHashPolicy {
+    #[default]
+    #[serde(rename = "layer2")]
+    #[strum(to_string = "layer2")]
+    Layer2,
+    #[serde(rename = "layer2+3")]
+    #[strum(to_string = "layer2+3")]
+    Layer23,
+    #[serde(rename = "layer3+4")]
+    #[strum(to_string = "layer3+4")]
+    Layer34,
+}
+
+impl XmitHashPolicy {
+    pub const NAMES: [(&str, Self); 3] =
+        [("layer2", Self::Layer2), ("layer2+3", Self::Layer23), ("layer3+4", Self::Layer34)];
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,5 +1,6 @@
 //! What the agent tells of bonds. `weirctl bonds -o json` prints it as it is.
 
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -32,6 +33,18 @@ pub struct BondStatus {
     pub last_switch: Option<Switch>,
     pub attachments: Vec<BondUser>,
     pub problems: Vec<String>,
+    /// Only for an uplink.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub wire_floods: Option<WireFloods>,
+}
+
+/// What became of the broadcasts and multicasts that came in on an uplink.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct WireFloods {
+    pub copies: u64,
+    /// Frames that not all pods got, since there were too many.
+    pub dropped_packets: u64,
 }
 
 impl BondStatus {
@@ -79,6 +92,9 @@ pub struct LinkStatus {
     /// How often it has lost carrier.
     pub failures: u64,
     pub xdp: bool,
+    /// It is used only while no other link is up.
+    #[serde(default)]
+    pub drained: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
@@ -99,6 +115,13 @@ pub enum LinkState {
 pub struct Speed {
     pub megabits_per_second: u32,
     pub full_duplex: bool,
+}
+
+impl Speed {
+    /// `None` for a speed of 0.
+    pub fn rate(self) -> Option<crate::rate::Rate> {
+        crate::rate::Rate::new(u64::from(self.megabits_per_second) * 1_000_000)
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
@@ -136,8 +159,18 @@ pub struct Switch {
     /// Absent if no link was left.
     pub to: Option<String>,
     pub reason: SwitchReason,
+    /// Whether a drain began or ended. The reason is then `manual`.
+    #[serde(default)]
+    pub for_drain: bool,
     /// Milliseconds since the epoch.
     pub unix_millis: u64,
+}
+
+impl Switch {
+    /// The reason, for people.
+    pub fn cause(&self) -> String {
+        if self.for_drain { "drain".to_owned() } else { self.reason.to_string() }
+    }
 }
 
 /// One pod interface on a bond.
@@ -150,6 +183,14 @@ pub struct BondUser {
     pub network: NetworkName,
     pub vlan: Option<VlanId>,
     pub dropped_packets: BondDrops,
+    #[serde(default)]
+    pub mac: Option<Mac>,
+    /// Those of the VLANs and macvlans on it too.
+    #[serde(default)]
+    pub addresses: Vec<IpNet>,
+    /// On an uplink: the copies that its broadcasts and multicasts have made for other pods.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub flood_copies: Option<u64>,
 }
 
 impl BondUser {
@@ -168,9 +209,16 @@ pub struct BondDrops {
     pub tagged: u64,
     pub control: u64,
     pub error: u64,
+    pub flood: u64,
 }
 
 impl BondDrops {
+    /// Each count with its `reason` label.
+    pub fn each(self) -> impl Iterator<Item = (&'static str, u64)> {
+        self.by_reason().into_iter().chain([("flood", self.flood)])
+    }
+
+    /// The counts of [`Self::each`] that release 0.1.0 has.
     pub const fn by_reason(self) -> [(&'static str, u64); 7] {
         [
             ("no_link", self.no_link),

@@ -80,6 +80,30 @@ pub enum Reason {
     TrafficEscapes,
     /// TCP on ingress is slowed by loss, since its windows cannot be steered.
     NoSteering,
+    /// A link cannot be shared as the node config says, or its load cannot be measured.
+    SharingFailed,
+    /// A pool's guarantees add up to more than its capacity, and are scaled down.
+    GuaranteesDoNotFit,
+    /// A pod does not get the class or the guarantee that it has asked for.
+    ShareOverruled,
+    /// The Node's extended resources are not as they should be.
+    AdvertiseFailed,
+    /// An annotation was meant for Weir, but is misspelt or on the wrong kind of object.
+    UnknownAnnotation,
+    /// A cap or a budget keeps a pod from what it has asked for.
+    LimitOverruled,
+    /// `weirctl set` lets a pod pass its cap.
+    CapLifted,
+    /// A `TrafficPolicy` cannot be read, and its last good version is in use if it had one.
+    InvalidPolicy,
+    /// A packet rate, a connection rate or a DSCP does not hold.
+    ControlsFailed,
+    /// A bond would not outlast the loss of one more link.
+    NoSpareLink,
+    /// A lost link is not made up for while the agent is down.
+    FailoverNeedsAgent,
+    /// A bond's links cannot follow a setting of the pod's interface.
+    BondSettingRefused,
     /// A reason of a later release.
     #[serde(other)]
     Unknown,

@@ -99,9 +99,7 @@ impl Planner<'_> {
             (Ok(ip), Some(_)) => Ok(WantedIp::Bare(ip)),
             _ => value.parse_as("an address with a prefix length").map(WantedIp::WithPrefix),
         };
-        let rate = |key| {
-            object.read(key, |value| value.scalar().parse().map_err(|error| value.error(error)))
-        };
+        let rate = |key| object.read(key, Value::parse_scalar);
         Ok(ExtraInterface {
             name: self.name(network).map_err(|problem| entry.error(problem))?,
             network: name,

@@ -146,19 +146,21 @@ impl<'a> Object<'a> {
         self.read(key, |list| list.items(most))?.iter().flatten().map(read).collect()
     }
 
-    /// Refuses any key that is in none of the lists.
+    /// Refuses any key that is in none of the lists, or is there twice.
     pub fn only(&self, known: &[&[&str]]) -> Result<()> {
-        let known = known.concat();
-        let is_known = |key: &str| known.iter().any(|name| any_case::matches(name, key));
-        match self.entries.iter().find(|(key, _)| !is_known(key)) {
-            None => Ok(()),
-            Some((key, _)) => Err(Error(format!(
-                "{}: unknown key {}; the keys are {}",
-                Printable(&self.path),
-                Quoted(key),
-                known.join(", ")
-            ))),
+        let (known, path) = (known.concat(), Printable(&self.path));
+        let mut seen = Vec::new();
+        for (key, _) in &self.entries {
+            let Some(name) = known.iter().find(|name| any_case::matches(name, key)) else {
+                let (key, known) = (Quoted(key), known.join(", "));
+                return Err(Error(format!("{path}: unknown key {key}; the keys are {known}")));
+            };
+            if seen.contains(&name) {
+                return Err(Error(format!("{path}: the key \"{name}\" is there twice")));
+            }
+            seen.push(name);
         }
+        Ok(())
     }
 
     /// Each key as it is spelled, duplicates included.
@@ -209,6 +211,11 @@ impl<'a> Value<'a> {
     /// For types whose error repeats the text and says what is accepted.
     pub fn parse<T: FromStr<Err: fmt::Display>>(&self) -> Result<T> {
         self.text()?.parse().map_err(|error| self.error(error))
+    }
+
+    /// The same for a value that may be a number.
+    pub fn parse_scalar<T: FromStr<Err: fmt::Display>>(&self) -> Result<T> {
+        self.scalar().parse().map_err(|error| self.error(error))
     }
 
     pub fn parse_as<T: FromStr>(&self, expected: &str) -> Result<T> {

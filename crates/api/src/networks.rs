@@ -7,10 +7,12 @@ use ipnet::IpNet;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 use crate::{
-    bond::{BondOptions, VlanId},
+    bond::{BondMode, BondOptions, VlanId, XmitHashPolicy},
     bond_keys::{read_links, read_mtu},
     json::{Object, Result, Value},
     names::{IfName, NetworkName, UplinkName},
+    rate::PerDirection,
+    sharing::Capacity,
     text::Quoted,
 };
 
@@ -55,15 +57,20 @@ pub struct UplinkConfig {
     pub vlans: Option<Vec<u16>>,
     /// The most that pods get. By default, the smallest of the links'.
     pub mtu: Option<u32>,
+    /// How much of it its pods share. A direction without one is not shared.
+    #[serde(flatten)]
+    pub capacities: PerDirection<Option<Capacity>>,
     #[serde(flatten)]
     pub options: BondOptions,
 }
 
 impl UplinkConfig {
     fn read(object: &Object<'_>) -> Result<Self> {
-        let keys = ["links", "namespaces", "vlans", "mtu", "mode", "miimon"];
-        object.only(&[&keys, BondOptions::KEYS])?;
-        object.read("mode", |value| value.choice(&[("active-backup", ())]))?;
+        let keys = ["links", "namespaces", "vlans", "mtu", "mode", "miimon", "ingress", "egress"];
+        object.only(&[&keys, &["xmitHashPolicy"], BondOptions::KEYS])?;
+        let mode = object.read("mode", |value| value.choice(&BondMode::NAMES))?.unwrap_or_default();
+        let policy = object.read("xmitHashPolicy", |value| value.choice(&XmitHashPolicy::NAMES))?;
+        let xmit_hash_policy = (mode == BondMode::BalanceXor).then(|| policy.unwrap_or_default());
         object.read("miimon", |value| value.number(0..=u32::MAX))?;
         let link = |name: &str| match name.len() {
             1..=127 => Ok(name.to_owned()),
@@ -73,12 +80,16 @@ impl UplinkConfig {
             value.items(4095)?.iter().map(|id| id.number(0..=4094)).collect::<Result<_>>()
         };
         Ok(Self {
+            capacities: PerDirection {
+                ingress: object.read("ingress", Value::parse_scalar)?,
+                egress: object.read("egress", Value::parse_scalar)?,
+            },
             links: read_links(object, link)?,
             namespaces: (object.read("namespaces", Namespaces::read)?)
                 .unwrap_or_else(|| Namespaces(vec!["*".to_owned()])),
             vlans: object.read("vlans", vlans)?,
             mtu: read_mtu(object)?,
-            options: BondOptions::read(object)?,
+            options: BondOptions { mode, xmit_hash_policy, ..BondOptions::read(object)? },
         })
     }
 
@@ -160,7 +171,9 @@ pub(crate) fn read_routes(value: &Value<'_>) -> Result<Routes> {
         if ip.is_ipv4() != destination.addr().is_ipv4() {
             return Err(gateway.is_not("of its destination's IP family"));
         }
-        routes.insert(destination.trunc(), ip);
+        if routes.insert(destination.trunc(), ip).is_some_and(|other| other != ip) {
+            return Err(value.error(format_args!("{} has two gateways", destination.trunc())));
+        }
         if routes.len() > MAX_ROUTES {
             return Err(value.error(format_args!("more than {MAX_ROUTES} routes")));
         }

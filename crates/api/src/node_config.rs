@@ -11,8 +11,10 @@ use crate::{
     bond::VlanId,
     names::{NetworkName, UplinkName},
     networks,
+    peer_groups::PeerGroups,
     rate::{PerDirection, Rate},
     record::MAX_UNSHAPED_SUBNETS,
+    sharing::LinkConfig,
     store::Versioned,
     text::Quoted,
 };
@@ -32,7 +34,12 @@ pub struct NodeConfig {
     pub steer_windows: bool,
     #[serde(deserialize_with = "any_case::read")]
     pub limits: NodeLimits,
+    /// Without it, the node's link is not shared.
+    #[serde(deserialize_with = "any_case::read_optional", skip_serializing_if = "Option::is_none")]
+    pub link: Option<LinkConfig>,
     pub unshaped_subnets: Vec<IpNet>,
+    #[serde(skip_serializing_if = "PeerGroups::is_empty")]
+    pub peer_groups: PeerGroups,
     #[serde(deserialize_with = "networks::read_uplinks")]
     pub uplinks: BTreeMap<UplinkName, UplinkConfig>,
     #[serde(deserialize_with = "networks::read_networks")]
@@ -47,7 +54,9 @@ impl Default for NodeConfig {
             standard_annotations: true,
             steer_windows: true,
             limits: NodeLimits::default(),
+            link: None,
             unshaped_subnets: Vec::new(),
+            peer_groups: PeerGroups::default(),
             uplinks: BTreeMap::new(),
             networks: BTreeMap::new(),
         }
@@ -58,14 +67,10 @@ impl NodeConfig {
     /// Reads and validates YAML or JSON. Text with no keys gives the defaults.
     #[cfg(feature = "yaml")]
     pub fn parse(text: &str) -> Result<Self, String> {
-        use crate::{any_case::AnyCase, text::without_bom};
-
         if text.len() > MAX_BYTES {
             return Err(format!("it has {} bytes; the most is {MAX_BYTES}", text.len()));
         }
-        let config: Option<AnyCase<Self>> = serde_saphyr::from_str(without_bom(text))
-            .map_err(|error| error.without_snippet().to_string())?;
-        let config = config.map(|AnyCase(config)| config).unwrap_or_default();
+        let config: Self = crate::yaml::read(text)?;
         config.validate().map(|()| config)
     }
 
@@ -83,6 +88,7 @@ impl NodeConfig {
                 "unshapedSubnets: {subnets} subnets; the most is {MAX_UNSHAPED_SUBNETS}"
             ));
         }
+        self.peer_groups.validate()?;
         self.networks.iter().try_for_each(|(name, network)| {
             let uplink = self.uplink(&network.uplink);
             (uplink.and_then(|uplink| uplink.allows_vlan(&network.uplink, network.vlan)))
@@ -137,7 +143,10 @@ pub struct NodeLimits {
     pub default: PerDirection<Option<Rate>>,
     #[serde(deserialize_with = "any_case::read")]
     pub max: PerDirection<Option<Rate>>,
-    /// Namespaces that `default` and `max` leave alone.
+    /// The budget of all of a namespace's pods on this node together.
+    #[serde(deserialize_with = "any_case::read")]
+    pub per_namespace: PerDirection<Option<Rate>>,
+    /// Namespaces that `default`, `max` and `per_namespace` leave alone.
     pub exclude_namespaces: Vec<String>,
     pub unshaped_subnets: Vec<IpNet>,
 }

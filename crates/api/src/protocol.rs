@@ -10,6 +10,7 @@ use crate::{
     bond_status::BondTarget,
     names::{AttachmentId, IfName, PodName, UplinkName},
     rate::{Limit, PerDirection},
+    sharing::ShareTerms,
     text::Quoted,
 };
 
@@ -71,6 +72,12 @@ pub enum Request {
     /// A direction that is `None` stays as it is. Holds the
     /// [`crate::status::AttachmentStatus`] of each interface changed.
     Set { target: Target, limits: PerDirection<Option<Limit>> },
+    /// `Set`, with a class or guarantees as well. It holds the same.
+    SetShare { target: Target, limits: PerDirection<Option<Limit>>, share: ShareTerms },
+    /// `SetShare`, for so many seconds. What was set before then holds again.
+    SetFor { target: Target, limits: PerDirection<Option<Limit>>, share: ShareTerms, seconds: u32 },
+    /// Holds a [`crate::pool_status::PoolListing`].
+    Pools,
     /// Holds the same as `Set`.
     Unset { target: Target },
     /// Holds `()`.
@@ -80,6 +87,10 @@ pub enum Request {
     /// Make `to` the active link, or else the best standby. Holds the
     /// [`crate::bond_status::BondListing`] of the bonds that it was about.
     Failover { target: BondTarget, to: Option<String> },
+    /// Use `link` only while no other is up. Holds the same as `Failover`.
+    Drain { target: BondTarget, link: String },
+    /// Holds the same.
+    Undrain { target: BondTarget, link: String },
     /// May a pod of this namespace use this uplink and VLAN? Holds an
     /// [`UplinkGrant`].
     Uplink { uplink: UplinkName, vlan: Option<VlanId>, namespace: String },

@@ -5,7 +5,7 @@ use std::{fmt, ops, str::FromStr};
 use serde::{Deserialize, Deserializer, Serialize, de};
 pub use weir_dataplane::Direction;
 
-use crate::{quantity, text::Quoted};
+use crate::{quantity, suggestion::Suggestion, text::Quoted};
 
 /// One value for each direction.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,11 +49,11 @@ impl<T> ops::IndexMut<Direction> for PerDirection<T> {
 pub enum RateError {
     #[error(
         "{} is not a quantity; give bits as a number with an optional suffix \
-         k, M, G, T, P, Ki, Mi, Gi, Ti or Pi, such as 10M",
-        Quoted(.0)
+         k, M, G, T, P, Ki, Mi, Gi, Ti or Pi, such as 10M{}",
+        Quoted(.0), Suggestion(.0)
     )]
     Syntax(String),
-    #[error("{} is out of range; a rate is 1k to 1P bits per second, such as 10M", Quoted(.0))]
+    #[error("{} is out of range; a rate is 1k to 1P bits per second, such as 10M{}", Quoted(.0), Suggestion(.0))]
     RateRange(String),
     #[error("{} is out of range; a burst is 1 to 1P bits, such as 1M", Quoted(.0))]
     BurstRange(String),
@@ -64,7 +64,7 @@ fn parse_bits(text: &str) -> Result<u64, RateError> {
 }
 
 /// Writes the shortest exact quantity.
-fn write_bits(bits: u64, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+pub(crate) fn write_quantity(bits: u64, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     let decimal = (1..).zip(["k", "M", "G", "T", "P"]).map(|(n, suffix)| (1000u64.pow(n), suffix));
     let binary = (1..).zip(["Ki", "Mi", "Gi", "Ti"]).map(|(n, suffix)| (1024u64.pow(n), suffix));
     let (unit, suffix) = (decimal.chain(binary))
@@ -112,7 +112,7 @@ impl FromStr for Rate {
 
 impl fmt::Display for Rate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write_bits(self.0, f)
+        write_quantity(self.0, f)
     }
 }
 
@@ -184,7 +184,7 @@ impl FromStr for Burst {
 
 impl fmt::Display for Burst {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write_bits(self.0, f)
+        write_quantity(self.0, f)
     }
 }
 

@@ -9,8 +9,10 @@ use serde::{Deserialize, Serialize};
 use crate::{
     annotations::Annotations,
     bond::BondRecord,
+    controls::ControlTerms,
     names::{AttachmentId, ContainerId, IfName, NetworkName, PodName},
     rate::{Bandwidth, Limit, PerDirection},
+    sharing::ShareTerms,
     store::Versioned,
 };
 
@@ -129,4 +131,12 @@ pub struct RecordLimits {
     /// pod's annotations reach a secondary interface.
     pub capability: bool,
     pub unshaped_subnets: Vec<IpNet>,
+    /// If there are any, only these peers are limited.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub shaped_subnets: Vec<IpNet>,
+    /// The keys `class`, `ingressGuarantee` and `egressGuarantee`.
+    #[serde(skip_serializing_if = "ShareTerms::is_empty")]
+    pub share: ShareTerms,
+    #[serde(skip_serializing_if = "ControlTerms::is_empty")]
+    pub controls: ControlTerms,
 }

@@ -1,14 +1,16 @@
 //! What the agent reports. `weirctl -o json` prints these types, so a field
 //! may be added but never renamed or removed.
 
-use std::path::PathBuf;
+use std::{collections::BTreeMap, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
     condition::Condition,
+    controls::{Dscp, Frequency},
     names::{AttachmentId, ContainerId, IfName, NetworkName, PodName},
     node_config::Mode,
+    pool_status::ShareStatus,
     rate::{Burst, Direction, Rate},
 };
 
@@ -36,6 +38,18 @@ pub struct NodeStatus {
     /// The same problems, each with its reason. Release 0.1.0 sends none.
     #[serde(default)]
     pub conditions: Vec<Condition>,
+    /// What works now, but may be weaker than the operator expects. These are no problems.
+    #[serde(default)]
+    pub warnings: Vec<Condition>,
+}
+
+/// The node config's file, as the agent last read it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ConfigStatus {
+    /// Absent without a file.
+    pub sha256: Option<String>,
+    /// Why it is refused.
+    pub problem: Option<String>,
 }
 
 /// The agent's watch of the API server.
@@ -96,6 +110,9 @@ pub struct AttachmentStatus {
     /// All that is wrong with it. Release 0.1.0 sends none.
     #[serde(default)]
     pub conditions: Vec<Condition>,
+    /// The policies that select it, from the highest.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub policies: Vec<String>,
 }
 
 impl AttachmentStatus {
@@ -116,7 +133,16 @@ impl AttachmentStatus {
 pub struct DirectionStatus {
     pub limit_bits_per_second: Option<Rate>,
     pub burst_bits: Option<Burst>,
+    /// `None` also for a limit from a policy, which release 0.1.0 could not read here.
     pub source: Option<LimitSource>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub policy: Option<PolicySource>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub packet_rate: Option<Sourced<Frequency>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub connection_rate: Option<Sourced<Frequency>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dscp: Option<Sourced<Dscp>>,
     /// Whether the kernel holds traffic to the limit. False without a limit.
     pub enforced: bool,
     /// Why a limit that was asked for is not enforced.
@@ -126,6 +152,43 @@ pub struct DirectionStatus {
     /// A value that was passed over, with its key and what is accepted.
     pub invalid: Option<String>,
     pub traffic: Traffic,
+    /// Absent if the direction is in no pool. With two, the smaller share counts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub share: Option<ShareStatus>,
+    /// The bytes by peer group, where there are groups.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub peer_bytes: BTreeMap<String, u64>,
+}
+
+impl DirectionStatus {
+    /// Where the limit comes from, such as `annotation` or `policy-cap`.
+    pub fn source_name(&self) -> Option<&'static str> {
+        self.source.map(Into::into).or(self.policy.as_ref().map(|policy| policy.kind.into()))
+    }
+}
+
+/// The policy that a limit comes from.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PolicySource {
+    pub name: String,
+    pub kind: PolicyField,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
+#[serde(rename_all = "lowercase")]
+pub enum PolicyField {
+    #[strum(serialize = "policy-default")]
+    Default,
+    #[strum(serialize = "policy-cap")]
+    Max,
+}
+
+/// A setting that holds.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sourced<T> {
+    pub value: T,
+    /// `config`, `annotation`, or `policy` and its name.
+    pub source: String,
 }
 
 /// Counters since ADD. A GSO packet counts as its segments.
@@ -134,6 +197,8 @@ pub struct DirectionStatus {
 pub struct Traffic {
     pub bytes: u64,
     pub packets: u64,
+    /// The part of `bytes` whose peer is exempt from the limit.
+    pub exempt_bytes: u64,
     pub throttled_packets: u64,
     pub ecn_marked_packets: u64,
     /// On ingress, the pod's own packets whose receive window was lowered to slow it.
@@ -158,12 +223,20 @@ pub struct Drops {
     pub backstop: u64,
     /// Sent again by TCP while the first copy was still in the queue.
     pub duplicate: u64,
+    /// Over the limit on packets a second.
+    pub packet_rate: u64,
+    /// A SYN over the limit on new connections a second.
+    pub connection_rate: u64,
 }
 
 impl Drops {
     /// Each count with its `reason` label.
     pub fn each(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
-        self.by_reason().into_iter().chain([("duplicate", self.duplicate)])
+        self.by_reason().into_iter().chain([
+            ("duplicate", self.duplicate),
+            ("packet_rate", self.packet_rate),
+            ("connection_rate", self.connection_rate),
+        ])
     }
 
     /// The counts of [`Self::each`] that release 0.1.0 has.
@@ -184,7 +257,9 @@ impl Drops {
 
 /// Where a limit comes from, highest rank first. A cap replaces any but the
 /// first.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::IntoStaticStr,
+)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
 pub enum LimitSource {

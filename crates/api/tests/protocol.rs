@@ -20,6 +20,10 @@ fn requests() -> impl Strategy<Value = Request> {
     prop_oneof![
         any::<[u8; 16]>().prop_map(|id| Request::Apply { id: AttachmentId(id) }),
         any::<bool>().prop_map(|on| Request::Bypass { on }),
+        (pod(), any::<u32>()).prop_map(|(pod, seconds)| {
+            let (target, (limits, share)) = (Target { pod, interface: None }, Default::default());
+            Request::SetFor { target, limits, share, seconds }
+        }),
         (pod(), 0..Rate::MAX.bits_per_second()).prop_map(set),
         (pod(), prop::option::of("(?s).{0,200}")).prop_map(interfaces),
     ]

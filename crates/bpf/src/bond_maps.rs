@@ -3,11 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
-use aya::maps::{HashMap, MapData};
+use aya::maps::{HashMap, MapData, MapError};
 use bytemuck::Zeroable;
 use weir_api::{names::Mac, paths::BpfDir};
 use weir_dataplane::{
-    bond::{self, BondId, Device, FdbKey, FloodList, MAX_SEGMENT_PORTS, MemberId, SegmentId},
+    bond::{
+        self, Announcements, BondId, Device, FdbKey, FloodList, MAX_SEGMENT_PORTS, MemberId,
+        SegmentId,
+    },
     maps::Slot,
 };
 use weir_net::link::IfIndex;
@@ -17,8 +20,44 @@ use crate::{
     map::{PodValue, open, tolerate},
 };
 
+/// For reading which pods each VLAN of an uplink has.
+pub struct FloodLists(HashMap<MapData, u32, PodValue<FloodList>>);
+
+impl FloodLists {
+    pub fn open(dir: &BpfDir) -> Result<Self> {
+        open(dir, bond::SEGMENTS).map(Self)
+    }
+
+    pub fn slots(&self, id: SegmentId) -> Result<Vec<Slot>> {
+        match self.0.get(&id.0, 0) {
+            Ok(PodValue(list)) => Ok(list
+                .slots
+                .iter()
+                .take(list.len as usize)
+                .map(|slot| Slot((*slot).into()))
+                .collect()),
+            Err(MapError::KeyNotFound) => Ok(Vec::new()),
+            Err(error) => Err(error).context("cannot read the list of a VLAN's pods"),
+        }
+    }
+}
+
+/// What the programs announce for each slot while no agent runs.
+pub struct AnnouncementMap(HashMap<MapData, u32, PodValue<Announcements>>);
+
+impl AnnouncementMap {
+    pub fn open(dir: &BpfDir) -> Result<Self> {
+        open(dir, bond::ANNOUNCEMENTS).map(Self)
+    }
+
+    pub fn set(&mut self, slot: Slot, announcements: &Announcements) -> Result<()> {
+        self.0.insert(slot.0, PodValue(*announcements), 0).context("cannot store the announcements")
+    }
+}
+
 pub struct BondMaps {
     pub arrays: MmapArrays,
+    announcements: AnnouncementMap,
     fdb: HashMap<MapData, PodValue<FdbKey>, u32>,
     flood_lists: HashMap<MapData, u32, PodValue<FloodList>>,
     devices: HashMap<MapData, PodValue<Device>, u32>,
@@ -35,6 +74,7 @@ impl BondMaps {
         let devices: HashMap<_, PodValue<Device>, u32> = open(dir, bond::DEVICES)?;
         Ok(Self {
             arrays: MmapArrays::open(dir)?,
+            announcements: AnnouncementMap::open(dir)?,
             flood_lists: open(dir, bond::SEGMENTS)?,
             slots: (fdb.iter().map(|entry| entry.map(|(key, slot)| (key.0, Slot(slot)))))
                 .collect::<Result<_, _>>()?,
@@ -150,6 +190,7 @@ impl BondMaps {
             tolerate(libc::ENOENT, self.fdb.remove(&PodValue(key)))?;
             self.slots.remove(&key);
         }
+        tolerate(libc::ENOENT, self.announcements.0.remove(&slot.0))?;
         self.free_bond(BondId::own(slot))?;
         self.arrays.wipe_port(slot);
         Ok(())

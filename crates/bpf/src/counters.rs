@@ -7,7 +7,7 @@ use aya::maps::{Array, MapData, MapError, PerCpuArray, PerCpuHashMap, PerCpuValu
 use nix::time::{ClockId, clock_gettime};
 use weir_api::{paths::BpfDir, rate::Direction};
 use weir_dataplane::{
-    maps::{self, Attachment, Counters, Slot, Volume},
+    maps::{self, Attachment, Counters, OptionalCounters, Slot, Volume},
     shaper::State,
     time::Instant,
 };
@@ -19,10 +19,16 @@ pub fn monotonic_nanos() -> Result<u64> {
     Ok(Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC)?).as_nanos() as u64)
 }
 
+/// The same as the shaper counts it. That clock cannot fail to be read.
+pub fn now() -> Instant {
+    Instant::from_nanos(monotonic_nanos().unwrap_or_default())
+}
+
 pub struct CounterMaps {
     attachments: Array<MapData, PodValue<Attachment>>,
     volumes: PerCpuArray<MapData, PodValue<[Volume; 2]>>,
     counters: PerCpuHashMap<MapData, u32, PodValue<[Counters; 2]>>,
+    optional: PerCpuHashMap<MapData, u32, PodValue<[OptionalCounters; 2]>>,
     shapers: Array<MapData, [u64; State::WORDS]>,
 }
 
@@ -32,6 +38,7 @@ impl CounterMaps {
             attachments: open(dir, maps::ATTACHMENTS)?,
             volumes: open(dir, maps::VOLUMES)?,
             counters: open(dir, maps::COUNTERS)?,
+            optional: open(dir, maps::OPTIONAL_COUNTERS)?,
             shapers: open(dir, maps::SHAPERS)?,
         })
     }
@@ -44,6 +51,14 @@ impl CounterMaps {
             other => sum(&other?),
         };
         Ok(Some(std::array::from_fn(|direction| (volumes[direction], counters[direction]))))
+    }
+
+    /// In the same way. They are zero for an attachment that has never needed them.
+    pub fn optional(&self, slot: Slot) -> Result<[OptionalCounters; 2]> {
+        match self.optional.get(&slot.0, 0) {
+            Err(MapError::KeyNotFound) => Ok(Default::default()),
+            other => Ok(sum(&other?)),
+        }
     }
 
     /// How long a bulk packet that arrives now would wait.

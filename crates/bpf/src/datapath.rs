@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use aya::maps::{MapData, RingBuf};
 use weir_api::{names::AttachmentId, paths::BpfDir, store};
 use weir_dataplane::{
-    bond::CARRIERS,
+    bond::{CARRIERS, DEFERRED},
     maps::{DROPS, Hook, Owner, Slot, WAKEUPS},
 };
 
@@ -19,6 +19,9 @@ use crate::{
     bond_maps::BondMaps, hooks::Hooks, loader, map::open, maps::ShaperMaps, pins, probe::Features,
     sys, tracer::Tracer, xdp::XdpHooks,
 };
+
+/// The ID under which the hooks on the pools' links are pinned.
+pub const METERS_KEY: AttachmentId = AttachmentId(*b"weir link meters");
 
 pub struct Datapath {
     pub maps: ShaperMaps,
@@ -39,6 +42,8 @@ pub struct RingBuffers {
     pub carriers: RingBuf<MapData>,
     /// Dropped packets, if the log is to show them.
     pub drops: RingBuf<MapData>,
+    /// The broadcasts that are left to the agent, by their audience.
+    pub deferred: [RingBuf<MapData>; 2],
 }
 
 impl Datapath {
@@ -47,10 +52,16 @@ impl Datapath {
     pub fn load(dir: BpfDir, object: Option<&Path>) -> Result<(Self, RingBuffers, Tracer)> {
         let features = Features::detect()?;
         let mut ebpf = loader::load(&dir, object, features.attach)?;
+        let mut take = |name| {
+            let map =
+                ebpf.take_map(name).with_context(|| format!("the object has no ring {name}"))?;
+            anyhow::Ok(RingBuf::try_from(map)?)
+        };
         let rings = RingBuffers {
             wakeups: open(&dir, WAKEUPS)?,
             carriers: open(&dir, CARRIERS)?,
-            drops: ebpf.take_map(DROPS).context("the object has no ring for drops")?.try_into()?,
+            drops: take(DROPS)?,
+            deferred: [take(DEFERRED[0])?, take(DEFERRED[1])?],
         };
         let tracer = Tracer::new(ebpf, dir.clone());
         let datapath = Self {
@@ -76,6 +87,7 @@ impl Datapath {
         for (_, key) in self.bonds.arrays.uplinks() {
             ids.remove(&key);
         }
+        ids.remove(&METERS_KEY);
         Ok(ids)
     }
 

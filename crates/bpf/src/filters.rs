@@ -152,14 +152,14 @@ fn attach_to_clsact(
     let filters = list(point, parent)?;
     let priority = match point.position {
         Position::First => priority_ahead_of(&filters),
-        Position::Last => Some(LAST_PRIORITY),
+        Position::Last | Position::Anywhere => Some(LAST_PRIORITY),
     };
     let Some(priority) = priority.filter(|_| clsact != Clsact::NoRoom) else {
         return Ok(Attached::Blocked);
     };
     // Nothing can go behind a filter with a still later priority.
     let may_stay = |index, filter: &Filter| {
-        point.position == Position::Last || (index == 0 && filter.priority == priority)
+        point.position != Position::First || (index == 0 && filter.priority == priority)
     };
     let placed = (filters.iter().enumerate())
         .find(|(index, filter)| filter.name == name(point) && may_stay(*index, filter))

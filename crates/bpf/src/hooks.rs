@@ -152,6 +152,11 @@ impl Hooks {
         filters::detach(point)
     }
 
+    /// Removes the folder for an ID's pins, if it is empty.
+    pub fn remove_folder(&self, id: AttachmentId) {
+        let _ = fs::remove_dir(self.dir.links(id));
+    }
+
     /// Whether the hook is a filter of the link's pacer, or would be made one. That
     /// leaves the place of `clsact` to others.
     pub fn belongs_on_pacer(&self, point: &HookPoint<'_>) -> Result<bool> {

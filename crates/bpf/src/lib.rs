@@ -11,7 +11,9 @@ mod loader;
 mod map;
 mod maps;
 mod mmap;
+mod peer_groups;
 pub mod pins;
+mod pool_maps;
 mod probe;
 mod stub;
 mod sys;
@@ -20,11 +22,14 @@ mod tracer;
 mod xdp;
 
 pub use self::{
-    counters::{CounterMaps, monotonic_nanos},
-    datapath::{Datapath, RingBuffers},
-    hooks::{Attached, HookPoint, has_netkit_program},
+    bond_maps::{AnnouncementMap, FloodLists},
+    counters::{CounterMaps, monotonic_nanos, now},
+    datapath::{Datapath, METERS_KEY, RingBuffers},
+    hooks::{Attached, HookPoint, Hooks, has_netkit_program},
     loader::prepare_bpf_dir,
     mmap::MmapArrays,
+    peer_groups::PeerGroupMaps,
+    pool_maps::{Local, PoolMaps},
     probe::Features,
     sys::Position,
     tcx_watch::TcxWatch,

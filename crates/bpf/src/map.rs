@@ -6,6 +6,9 @@ use anyhow::{Context, Result};
 use aya::maps::{Map, MapData, MapError};
 use weir_api::paths::BpfDir;
 
+/// `BPF_NOEXIST`.
+pub const ONLY_IF_ABSENT: u64 = 1;
+
 /// A map key or value of one of the dataplane's types.
 #[derive(Clone, Copy)]
 #[repr(transparent)]

@@ -10,18 +10,19 @@ use aya::maps::{
 use ipnet::IpNet;
 use weir_api::{names::AttachmentId, paths::BpfDir, rate::Direction};
 use weir_dataplane::{
-    maps::{self, Attachment, Counters, Flags, MAX_ATTACHMENTS, Owner, Slot, Subnet, Volume},
+    controls::{ControlConfig, Controls},
+    maps::{
+        self, Attachment, Counters, Flags, MAX_ATTACHMENTS, OptionalCounters, Owner, Peers, Slot,
+        Subnet, Volume,
+    },
     shaper::{Flows, State},
     steering::Windows,
 };
 
-use crate::map::{PodValue, open, tolerate};
-
-/// `BPF_NOEXIST`.
-const ONLY_IF_ABSENT: u64 = 1;
+use crate::map::{ONLY_IF_ABSENT, PodValue, open, tolerate};
 
 /// A subnet as a key's prefix length and data.
-type SubnetKey = (u32, Subnet);
+pub(crate) type SubnetKey = (u32, Subnet);
 
 pub struct ShaperMaps {
     owners: HashMap<MapData, u32, PodValue<Owner>>,
@@ -32,10 +33,12 @@ pub struct ShaperMaps {
     flows: HashMap<MapData, u32, [u8; size_of::<Flows>()]>,
     windows: HashMap<MapData, u32, [u8; size_of::<Windows>()]>,
     unshaped: LpmTrie<MapData, PodValue<Subnet>, u8>,
+    controls: HashMap<MapData, u32, [u8; size_of::<Controls>()]>,
+    optional_counters: PerCpuHashMap<MapData, u32, PodValue<[OptionalCounters; 2]>>,
     /// The reverse of `owners`.
     slots: BTreeMap<AttachmentId, Slot>,
     /// What `unshaped` holds, which cannot be listed by slot.
-    subnets: BTreeMap<Slot, BTreeSet<SubnetKey>>,
+    subnets: BTreeMap<Slot, BTreeMap<SubnetKey, u8>>,
     /// Slots are handed out in turn, so that a stub that was left behind does
     /// not soon speak for another pod.
     last_slot: Slot,
@@ -53,10 +56,11 @@ impl ShaperMaps {
             })
             .collect::<Result<BTreeMap<_, _>, _>>()?;
         let unshaped: LpmTrie<_, PodValue<Subnet>, u8> = open(dir, maps::UNSHAPED)?;
-        let mut subnets = BTreeMap::<_, BTreeSet<_>>::new();
-        for key in unshaped.keys() {
-            let (len, PodValue(subnet)) = key.map(|key| (key.prefix_len(), key.data()))?;
-            subnets.entry(subnet.slot).or_default().insert((len, subnet));
+        let mut subnets = BTreeMap::<_, BTreeMap<_, _>>::new();
+        for entry in unshaped.iter() {
+            let (key, peers) = entry?;
+            let PodValue(subnet) = key.data();
+            subnets.entry(subnet.slot).or_default().insert((key.prefix_len(), subnet), peers);
         }
         let mut maps = Self {
             attachments: open(dir, maps::ATTACHMENTS)?,
@@ -65,6 +69,8 @@ impl ShaperMaps {
             shapers: open(dir, maps::SHAPERS)?,
             flows: open(dir, maps::FLOWS)?,
             windows: open(dir, maps::WINDOWS)?,
+            controls: open(dir, maps::CONTROLS)?,
+            optional_counters: open(dir, maps::OPTIONAL_COUNTERS)?,
             last_slot: slots.values().max().copied().unwrap_or(Slot(0)),
             cpus: aya::util::nr_cpus().map_err(|(_, error)| error)?,
             reserved: BTreeSet::new(),
@@ -73,15 +79,20 @@ impl ShaperMaps {
             slots,
             subnets,
         };
-        maps.remove_unused_windows()?;
+        maps.remove_unused_entries()?;
         Ok(maps)
     }
 
     /// Release 0.1.0 knows nothing of these tables, so what they hold after it is out of date.
-    fn remove_unused_windows(&mut self) -> Result<()> {
+    fn remove_unused_entries(&mut self) -> Result<()> {
         for slot in self.windows.keys().collect::<Result<Vec<_>, _>>()? {
             if !self.attachment(Slot(slot))?.flags.intersects(Flags::STEER) {
                 self.remove_windows(Slot(slot))?;
+            }
+        }
+        for slot in self.optional_counters.keys().collect::<Result<Vec<_>, _>>()? {
+            if !self.attachment(Slot(slot))?.flags.intersects(Flags::OPTIONAL) {
+                self.remove_optional(Slot(slot))?;
             }
         }
         Ok(())
@@ -138,10 +149,11 @@ impl ShaperMaps {
     pub(crate) fn free(&mut self, id: AttachmentId) -> Result<()> {
         let Some(slot) = self.slot(id) else { return Ok(()) };
         self.set_attachment(slot, Attachment::default())?;
-        self.set_unshaped(slot, &[])?;
+        self.set_unshaped(slot, &BTreeMap::new())?;
         self.remove_shaper(slot, Direction::Ingress)?;
         self.remove_shaper(slot, Direction::Egress)?;
         self.remove_windows(slot)?;
+        self.remove_optional(slot)?;
         tolerate(libc::ENOENT, self.counters.remove(&slot.0))?;
         tolerate(libc::ENOENT, self.owners.remove(&slot.0))?;
         self.slots.remove(&id);
@@ -187,18 +199,56 @@ impl ShaperMaps {
         Ok(tolerate(libc::ENOENT, self.windows.remove(&slot.0))?)
     }
 
-    pub fn set_unshaped(&mut self, slot: Slot, subnets: &[IpNet]) -> Result<()> {
-        let wanted: BTreeSet<_> = subnets.iter().map(|subnet| subnet_key(slot, subnet)).collect();
+    /// The clocks go on if nothing changes.
+    pub fn set_controls(
+        &mut self,
+        slot: Slot,
+        direction: Direction,
+        config: ControlConfig,
+    ) -> Result<()> {
+        let (key, config_bytes) = (slot.shaper(direction), bytemuck::bytes_of(&config));
+        if !config.is_set() {
+            return Ok(tolerate(libc::ENOENT, self.controls.remove(&key))?);
+        }
+        if self.controls.get(&key, 0).is_ok_and(|held| held.starts_with(config_bytes)) {
+            return Ok(());
+        }
+        let mut value = [0; size_of::<Controls>()];
+        value[..config_bytes.len()].copy_from_slice(config_bytes);
+        self.controls.insert(key, value, 0).context("cannot set the packet and connection rates")
+    }
+
+    /// They stay until the slot is freed, so that no count starts again.
+    pub fn add_optional_counters(&mut self, slot: Slot) -> Result<()> {
+        let inserted = self.optional_counters.insert(slot.0, self.zeros()?, ONLY_IF_ABSENT);
+        tolerate(libc::EEXIST, inserted).context("cannot make the attachment's further counters")
+    }
+
+    fn remove_optional(&mut self, slot: Slot) -> Result<()> {
+        for direction in Direction::BOTH {
+            self.set_controls(slot, direction, ControlConfig::default())?;
+        }
+        Ok(tolerate(libc::ENOENT, self.optional_counters.remove(&slot.0))?)
+    }
+
+    /// Exempt subnets go first and come last, so that no limited peer passes meanwhile.
+    pub fn set_unshaped(&mut self, slot: Slot, subnets: &BTreeMap<IpNet, Peers>) -> Result<()> {
+        let entry = |(subnet, peers): (&IpNet, &Peers)| (subnet_key(slot, subnet), *peers as u8);
+        let wanted: BTreeMap<_, _> = subnets.iter().map(entry).collect();
         let held = self.subnets.entry(slot).or_default();
-        for (len, subnet) in &*held - &wanted {
+        let mut gone: Vec<_> = held.keys().filter(|it| !wanted.contains_key(it)).copied().collect();
+        gone.sort_by_key(|key| held[key]);
+        for (len, subnet) in gone {
             tolerate(libc::ENOENT, self.unshaped.remove(&Key::new(len, PodValue(subnet))))?;
             held.remove(&(len, subnet));
         }
-        for (len, subnet) in &wanted - held {
-            self.unshaped.insert(&Key::new(len, PodValue(subnet)), 0, 0).with_context(|| {
-                format!("cannot exempt a subnet; a node holds {} in all", maps::MAX_SUBNETS)
-            })?;
-            held.insert((len, subnet));
+        let mut new: Vec<_> = wanted.iter().filter(|(key, it)| held.get(key) != Some(it)).collect();
+        new.sort_by_key(|(_, peers)| **peers == Peers::Exempt as u8);
+        for (&(len, subnet), &peers) in new {
+            self.unshaped.insert(&Key::new(len, PodValue(subnet)), peers, 0).with_context(
+                || format!("cannot exempt a subnet; a node holds {} in all", maps::MAX_SUBNETS),
+            )?;
+            held.insert((len, subnet), peers);
         }
         if wanted.is_empty() {
             self.subnets.remove(&slot);
@@ -207,7 +257,7 @@ impl ShaperMaps {
     }
 }
 
-fn subnet_key(slot: Slot, subnet: &IpNet) -> SubnetKey {
+pub(crate) fn subnet_key(slot: Slot, subnet: &IpNet) -> SubnetKey {
     let (ip_version, address) = match subnet {
         IpNet::V4(subnet) => (4, u128::from(subnet.network().to_bits()) << 96),
         IpNet::V6(subnet) => (6, subnet.network().to_bits()),

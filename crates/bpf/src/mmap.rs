@@ -1,4 +1,4 @@
-//! The two arrays that the agent shares with the programs as memory, so that
+//! The arrays that the agent shares with the programs as memory, so that
 //! both can swap a word atomically, and a failover makes no system call.
 
 #![expect(unsafe_code, reason = "memory that is shared with the kernel")]
@@ -7,13 +7,14 @@ use std::{
     io,
     os::fd::{AsFd, AsRawFd},
     ptr, slice,
+    sync::OnceLock,
 };
 
 use anyhow::{Context, Result, ensure};
 use aya::maps::MapData;
 use weir_api::{names::AttachmentId, paths::BpfDir};
 use weir_dataplane::{
-    bond::{BONDS, Bond, BondId, MAX_BONDS, PORTS, Port},
+    bond::{BONDS, Bond, BondId, LISTENERS, Listener, MAX_BONDS, PORTS, Port},
     cell::AtomicWord,
     maps::{MAX_ATTACHMENTS, Slot},
 };
@@ -23,6 +24,13 @@ use weir_dataplane::{
 pub struct MmapArrays {
     bonds: &'static [Bond],
     ports: &'static [Port],
+    listeners: &'static LazyArray<Listener>,
+}
+
+/// Mapped at its first use. All of a mapped array is resident, and most nodes never need this one.
+struct LazyArray<T: 'static> {
+    map: MapData,
+    mapped: OnceLock<&'static [T]>,
 }
 
 /// # Safety
@@ -43,9 +51,14 @@ unsafe trait Words: Sized + Sync {
 unsafe impl Words for Bond {}
 // SAFETY: as for `Bond`.
 unsafe impl Words for Port {}
+// SAFETY: as for `Bond`.
+unsafe impl Words for Listener {}
 
-fn map<T: Words>(dir: &BpfDir, name: &str, len: u32) -> Result<&'static [T]> {
-    let map = MapData::from_pin(dir.map(name))?;
+fn map_pinned<T: Words>(dir: &BpfDir, name: &str, len: u32) -> Result<&'static [T]> {
+    map(&MapData::from_pin(dir.map(name))?, len)
+}
+
+fn map<T: Words>(map: &MapData, len: u32) -> Result<&'static [T]> {
     let info = map.info()?;
     ensure!(
         (info.value_size() as usize, info.max_entries()) == (size_of::<T>(), len),
@@ -65,9 +78,19 @@ impl MmapArrays {
     pub fn open(dir: &BpfDir) -> Result<Self> {
         let cannot = |name| format!("cannot map the pinned array {name}");
         Ok(Self {
-            bonds: map(dir, BONDS, MAX_BONDS).with_context(|| cannot(BONDS))?,
-            ports: map(dir, PORTS, MAX_ATTACHMENTS).with_context(|| cannot(PORTS))?,
+            bonds: map_pinned(dir, BONDS, MAX_BONDS).with_context(|| cannot(BONDS))?,
+            ports: map_pinned(dir, PORTS, MAX_ATTACHMENTS).with_context(|| cannot(PORTS))?,
+            listeners: Box::leak(Box::new(LazyArray {
+                map: MapData::from_pin(dir.map(LISTENERS)).with_context(|| cannot(LISTENERS))?,
+                mapped: OnceLock::new(),
+            })),
         })
+    }
+
+    /// Only the bonds, which release 0.1.0 has pinned too.
+    pub fn uplink_bonds(dir: &BpfDir) -> Result<&'static [Bond]> {
+        let bonds = map_pinned(dir, BONDS, MAX_BONDS).context("cannot map the pinned bonds")?;
+        Ok(&bonds[MAX_ATTACHMENTS as usize..])
     }
 
     pub fn bond(self, id: BondId) -> &'static Bond {
@@ -78,11 +101,19 @@ impl MmapArrays {
         &self.ports[slot.0 as usize]
     }
 
+    pub fn listener(self, slot: Slot) -> &'static Listener {
+        let LazyArray { map: data, mapped } = self.listeners;
+        // The loader has checked the layout, so this fails only as an allocation would.
+        let listeners = mapped.get_or_init(|| map(data, MAX_ATTACHMENTS).expect("out of memory"));
+        &listeners[slot.0 as usize]
+    }
+
     pub(crate) fn wipe_bond(self, id: BondId) {
         self.bond(id).wipe();
     }
 
     pub(crate) fn wipe_port(self, slot: Slot) {
+        self.listener(slot).wipe();
         self.port(slot).wipe();
     }
 

@@ -94,7 +94,7 @@ fn best_pacer(netlink: &Netlink) -> Result<Pacer> {
     if install(netlink, PacerSpec::Fq).is_ok() {
         return Ok(Pacer::Fq);
     }
-    install(netlink, PacerSpec::Htb { rate: Rate::MIN, burst: Duration::ZERO })
+    install(netlink, PacerSpec::Htb { rate: Rate::MIN, burst: Duration::ZERO, share: None })
         .context("the kernel has neither of the modules sch_fq and sch_htb")?;
     Ok(Pacer::Htb)
 }

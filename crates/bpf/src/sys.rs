@@ -29,11 +29,17 @@ pub enum Position {
     First,
     /// Behind the others, for a program that takes the packet away.
     Last,
+    /// The same at first, but it stays wherever others leave it.
+    Anywhere,
 }
 
 impl Position {
     pub(crate) fn is_at(self, index: usize, of: usize) -> bool {
-        index == if self == Self::First { 0 } else { of - 1 }
+        match self {
+            Self::First => index == 0,
+            Self::Last => index == of - 1,
+            Self::Anywhere => true,
+        }
     }
 
     /// Whether `program` has this place among those that are `running`.

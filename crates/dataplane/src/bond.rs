@@ -1,20 +1,28 @@
-//! Active-backup bonds: their maps, and what becomes of each frame.
+//! Bonds: their maps, and what becomes of each frame.
 //!
-//! A *bond* is a set of member links, of which one is active. A *port* is the
+//! A *bond* is a set of member links, of which one is active, or in `balance-xor` several. A *port* is the
 //! far end of a pod's veth. A bond over a pod's own links has one port, and a
 //! shared uplink has one for each of its pods.
 //!
 //! These layouts fall under [`crate::maps::LAYOUT_VERSION`].
 
+mod announcements;
+mod balance;
+pub mod flood;
 mod frame;
+mod listener;
 mod port;
 mod state;
 mod table;
+pub mod topic;
 
 use bytemuck::{Pod, Zeroable};
 
 pub use self::{
-    frame::{Ethernet, Frame, IngressVerdict, MacAddr, PROBE_PREFIX},
+    announcements::{Announcements, MAX_STORED_FRAMES, STORED_FRAME_BYTES},
+    balance::{MemberOrder, flow_hash},
+    frame::{ARP, Ethernet, Frame, IngressVerdict, MacAddr, PROBE_PREFIX},
+    listener::{Filtering, Interest, Listener, MAX_LISTEN_KEYS},
     port::{BondDropReason, Port},
     state::{ActiveState, FailoverReason, MemberIndex, MemberMask},
     table::{Bond, BondFlags, Member},
@@ -41,6 +49,13 @@ pub const PORTS: &str = "PORTS";
 pub const STATIONS: &str = "STATIONS";
 /// Hash: a [`SegmentId`] to its [`FloodList`].
 pub const SEGMENTS: &str = "SEGMENTS";
+/// Array that the agent maps into its memory: a [`Slot`] on an uplink to its [`Listener`].
+pub const LISTENERS: &str = "LISTENERS";
+/// Ring buffers, by [`flood::Audience`]: each item is a [`flood::Deferred`] and then a frame, of
+/// which the agent makes the copies. They are not pinned.
+pub const DEFERRED: [&str; 2] = ["FOR_INTERESTED", "FOR_OTHERS"];
+/// Hash: a [`Slot`] to its [`Announcements`].
+pub const ANNOUNCEMENTS: &str = "ANNOUNCEMENTS";
 /// Hash: a [`Device`] to its [`MemberId`].
 pub const DEVICES: &str = "DEVICES";
 /// Ring buffer of [`MemberId`]s whose carrier has changed.

@@ -38,6 +38,12 @@ mod imp {
             // SAFETY: as in `get`.
             unsafe { self.0.get().write_volatile(value) }
         }
+
+        /// For a structure of such values, whose fields are read one at a time.
+        #[inline(always)]
+        pub const fn as_ptr(&self) -> *mut T {
+            self.0.get()
+        }
     }
 
     /// A number whose updates are never lost.

@@ -14,6 +14,12 @@ pub enum Direction {
 impl Direction {
     pub const BOTH: [Self; 2] = [Self::Ingress, Self::Egress];
 
+    /// For a number that has passed through a register.
+    #[inline(always)]
+    pub const fn from_index(index: u32) -> Self {
+        if index & 1 == 0 { Self::Ingress } else { Self::Egress }
+    }
+
     pub const fn as_str(self) -> &'static str {
         match self {
             Self::Ingress => "ingress",

@@ -7,9 +7,11 @@
 mod abi;
 pub mod bond;
 pub mod cell;
+pub mod controls;
 mod direction;
 pub mod maps;
 pub mod shaper;
+pub mod sharing;
 pub mod steering;
 pub mod tcp;
 pub mod time;

@@ -7,13 +7,18 @@ use core::ops::Add;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Direction, shaper::ShaperConfig};
+use crate::{Direction, shaper::ShaperConfig, sharing::PoolKind};
 
 pub const LAYOUT_VERSION: u32 = 1;
 /// The most attachments on one node.
 pub const MAX_ATTACHMENTS: u32 = 4096;
 /// The most exempt subnets, summed over a node's attachments.
 pub const MAX_SUBNETS: u32 = 1 << 18;
+/// The most peer groups, beside that of all other peers.
+pub const MAX_PEER_GROUPS: usize = 16;
+/// The most subnets in all peer groups together.
+pub const MAX_PEER_SUBNETS: u32 = 1 << 14;
+pub type PeerGroupName = [u8; 64];
 
 /// Array of one `u32`: the [`LAYOUT_VERSION`] of the maps beside it.
 pub const LAYOUT: &str = "LAYOUT";
@@ -38,8 +43,16 @@ pub const FLOWS: &str = "FLOWS";
 /// Hash: a [`Slot`] to its [`crate::steering::Windows`], while it is steered. Release 0.1.0
 /// leaves entries behind, so one counts only while the attachment has a flag that says so.
 pub const WINDOWS: &str = "WINDOWS";
-/// Longest-prefix trie: a [`Subnet`] to a byte that means nothing.
+/// Longest-prefix trie: a [`Subnet`] to its [`Peers`], as a byte.
 pub const UNSHAPED: &str = "UNSHAPED";
+/// Hash: [`Slot::shaper`] to its [`crate::controls::Controls`], while it has any.
+pub const CONTROLS: &str = "CONTROLS";
+/// Per-CPU hash: a [`Slot`] to its [`OptionalCounters`], by [`Direction`], once it has needed them.
+pub const OPTIONAL_COUNTERS: &str = "OPTIONAL_COUNTERS";
+/// Longest-prefix trie: a [`Subnet`] of slot 0 to the number of its peer group, from 1.
+pub const PEER_GROUPS: &str = "PEER_GROUPS";
+/// Array: a peer group's number to its name, padded with zeros. Only the agent reads it.
+pub const PEER_GROUP_NAMES: &str = "PEER_GROUP_NAMES";
 /// Ring buffer of [`Slot`]s whose ingress needs a queue in the pod.
 pub const WAKEUPS: &str = "WAKEUPS";
 /// Ring buffer of [`Dropped`], while [`LOG_DROPS`] is set. It is not pinned.
@@ -99,6 +112,14 @@ pub enum Hook {
     BondIn = 8,
     /// Egress of the pod's ifb: does `PodIn`'s work, where that would need a `clsact`.
     IfbOut = 9,
+    /// Ingress of a link that a pool shares: measures its load. The stub has the ifindex in
+    /// the place of a slot.
+    LinkIn = 10,
+    /// The same for its egress.
+    LinkOut = 11,
+    /// Egress of a bond's port: takes the ticks of its neighbour timer, and announces a switch
+    /// that no agent has followed up.
+    PortOut = 12,
 }
 
 impl Hook {
@@ -115,6 +136,9 @@ impl Hook {
         Self::UplinkIn,
         Self::BondIn,
         Self::IfbOut,
+        Self::LinkIn,
+        Self::LinkOut,
+        Self::PortOut,
     ];
 
     /// The program's name in the object.
@@ -130,6 +154,9 @@ impl Hook {
             Self::UplinkIn => "weir_uplink_in",
             Self::BondIn => "weir_bond_in",
             Self::IfbOut => "weir_ifb_out",
+            Self::LinkIn => "weir_link_in",
+            Self::LinkOut => "weir_link_out",
+            Self::PortOut => "weir_port_out",
         }
     }
 }
@@ -192,18 +219,62 @@ bitflags::bitflags! {
         /// [`Hook::PodIn`] is being moved, and may run twice on a packet. So it leaves the
         /// host end's tag for its second run.
         const MOVING_POD_IN = 0x1000;
+        /// The direction is in the pool of a link, or of its namespace's budget.
+        const INGRESS_LINK = 0x2000;
+        const EGRESS_LINK = 0x4000;
+        const INGRESS_BUDGET = 0x8000;
+        const EGRESS_BUDGET = 0x1_0000;
+        /// It is shaped for its pools alone. Its entry has a pool's capacity, which is no limit.
+        const INGRESS_POOLS_ONLY = 0x2_0000;
+        const EGRESS_POOLS_ONLY = 0x4_0000;
+        /// The link is an uplink, on which other pods are known by their MACs.
+        const ON_UPLINK = 0x8_0000;
+        /// The hook that counts egress also applies its [`CONTROLS`].
+        const EGRESS_CONTROLS = 0x10_0000;
+        /// The hook that counts ingress in the pod applies those of ingress.
+        const INGRESS_CONTROLS_IN_POD = 0x20_0000;
+        /// [`Hook::HostOut`] does.
+        const INGRESS_CONTROLS_AT_HOST = 0x40_0000;
+        /// Bytes are also counted by [`PEER_GROUPS`].
+        const PEER_GROUPS = 0x80_0000;
     }
 }
 
 impl Flags {
     pub const STEER: Self = Self::STEER_AT_HOST.union(Self::STEER_IN_POD);
 
+    /// Those that need [`OptionalCounters`].
+    pub const OPTIONAL: Self = Self::EGRESS_CONTROLS
+        .union(Self::INGRESS_CONTROLS_IN_POD)
+        .union(Self::INGRESS_CONTROLS_AT_HOST)
+        .union(Self::PEER_GROUPS)
+        .union(Self::UNSHAPED);
+
+    pub const LINK: Self = Self::INGRESS_LINK.union(Self::EGRESS_LINK);
+
+    #[inline(always)]
+    pub const fn pool(direction: Direction, kind: PoolKind) -> Self {
+        Self(Self::INGRESS_LINK.0 << (2 * kind as u32 + direction as u32))
+    }
+
+    /// Those of both kinds.
+    #[inline(always)]
+    pub const fn pools(direction: Direction) -> Self {
+        Self::pool(direction, PoolKind::Link).union(Self::pool(direction, PoolKind::Budget))
+    }
+
+    #[inline(always)]
+    pub const fn pools_only(direction: Direction) -> Self {
+        Self(Self::INGRESS_POOLS_ONLY.0 << direction as u32)
+    }
+
     /// Those that say where one direction is shaped and counted.
     pub const fn of(direction: Direction) -> Self {
         let egress = Self::HOST_IN.union(Self::EGRESS_AT_HOST).union(Self::POD_OUT_ON_PACER);
+        let places = Self(Self::INGRESS_LINK.0 - 1).difference(Self::UNSHAPED);
         match direction {
             Direction::Egress => egress,
-            Direction::Ingress => Self::all().difference(egress).difference(Self::UNSHAPED),
+            Direction::Ingress => places.difference(egress),
         }
     }
 }
@@ -272,6 +343,30 @@ pub struct Counters {
     pub steered: u64,
 }
 
+/// What only some attachments count, in one direction on one CPU.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct OptionalCounters {
+    pub over_packet_rate: u64,
+    pub over_connection_rate: u64,
+    pub exempt_bytes: u64,
+    /// By the number of the group, with 0 for the peers in none.
+    pub peer_bytes: [u64; MAX_PEER_GROUPS + 1],
+}
+
+crate::abi::assert_layout!(OptionalCounters, 160, {
+    over_packet_rate: 0, over_connection_rate: 8, exempt_bytes: 16, peer_bytes: 24,
+});
+
+/// What the peers in a subnet are. Release 0.1.0 stores only exempt subnets.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(u8)]
+pub enum Peers {
+    Exempt = 0,
+    /// Although a wider subnet is exempt.
+    Limited = 1,
+}
+
 /// The data of an [`UNSHAPED`] key.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
 #[repr(C)]
@@ -302,4 +397,11 @@ pub mod class {
     pub const LIMIT: u32 = 1;
     pub const SPARSE: u32 = 2;
     pub const BULK: u32 = 3;
+    /// Bulk packets in pools, whose classes have the rate of a share: the link's, the budget's,
+    /// and the lower of the two.
+    pub const LINK: u32 = 4;
+    pub const BUDGET: u32 = 5;
+    pub const LINK_AND_BUDGET: u32 = 6;
+    /// The link's share again, for exempt traffic. It is not under the limit's class.
+    pub const EXEMPT: u32 = 7;
 }

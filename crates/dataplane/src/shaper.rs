@@ -21,6 +21,8 @@ pub struct Packet {
     pub bytes: u32,
     pub flow_hash: u32,
     pub kind: Kind,
+    /// How long the pod's other clocks make it wait, if it has any.
+    pub held: Ticks,
 }
 
 /// What a packet's headers say of how it may be treated.

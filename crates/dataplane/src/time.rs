@@ -39,6 +39,11 @@ impl Ticks {
         Self((millis * 1_000_000) << FRACTION_BITS)
     }
 
+    #[inline(always)]
+    pub const fn from_nanos(nanos: u64) -> Self {
+        Self((nanos << FRACTION_BITS) as i64)
+    }
+
     /// How long `bytes` take at a rate, rounded up to a tick.
     #[inline(always)]
     pub fn to_send(bytes: u32, bits_per_second: u64) -> Self {

@@ -28,6 +28,7 @@ impl Network {
 
 /// A packet's size once it is cut into segments.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[repr(C)]
 pub struct Size {
     /// With each segment's headers from Ethernet up.
     pub bytes: u32,

@@ -44,6 +44,7 @@ impl Shaper {
 
     fn offer(&mut self, flow: u32, bytes: u32) -> Verdict {
         let packet = Packet {
+            held: Ticks::ZERO,
             bytes,
             kind: Kind::Plain,
             flow_hash: flow.wrapping_add(1).wrapping_mul(2_654_435_761).rotate_left(9),
@@ -162,7 +163,7 @@ fn only_a_short_packet_on_an_idle_clock_skips_the_pacer() {
 #[test]
 fn behind_htb_nothing_skips_the_pacer_until_the_queue_is_reported_empty() {
     let Shaper { config, state, flows, now, .. } = Shaper::new(Direction::Ingress, 1_000_000_000);
-    let packet = Packet { bytes: 65_536, flow_hash: 1, kind: Kind::Plain };
+    let packet = Packet { bytes: 65_536, flow_hash: 1, kind: Kind::Plain, held: Ticks::ZERO };
     config.decide(&state, &flows, packet, Release::Reported, now, || false);
     let late = now + Ticks::from_millis(15);
     assert!(!config.admit_idle(&state, 100, Release::Reported, late));
@@ -232,7 +233,7 @@ fn behind_htb_a_flow_is_sparse_only_once_its_packets_are_reported_out() {
         config.decide(
             &state,
             &flows,
-            Packet { bytes, flow_hash, kind: Kind::Plain },
+            Packet { bytes, flow_hash, kind: Kind::Plain, held: Ticks::ZERO },
             Release::Reported,
             now,
             || false,

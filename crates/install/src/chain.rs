@@ -27,7 +27,6 @@ impl Plan {
     fn new(inline: &[Role], drop_ins: &[DropIn], stock: Stock) -> Self {
         let stock_stays = drop_ins.iter().any(|drop_in| match drop_in.role {
             Role::Stock => stock != Stock::Replace || drop_in.file.is_none(),
-            Role::SelectiveStock => true,
             Role::Replacement(_) => stock == Stock::Keep,
             Role::ByHand | Role::Added | Role::Other => false,
         });
@@ -36,7 +35,7 @@ impl Plan {
             || drop_ins.iter().any(|drop_in| match drop_in.role {
                 Role::ByHand => true,
                 Role::Stock | Role::Replacement(_) => !stock_stays,
-                Role::SelectiveStock | Role::Added | Role::Other => false,
+                Role::Added | Role::Other => false,
             });
         Self {
             replaces_stock: !stock_stays,

@@ -53,10 +53,8 @@ struct Wrapped {
 /// What one plugin's entry is to the installer.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Role {
-    /// A stock entry that Weir can stand in for.
+    /// The stock plugin's entry.
     Stock,
-    /// One with `shapedSubnets`. Weir would limit traffic that it lets by.
-    SelectiveStock,
     /// The installer's, in place of a stock entry with this text.
     Replacement(String),
     /// The installer's, in nobody's place.
@@ -152,7 +150,6 @@ fn role(entry: &Entry) -> Result<Role, ConfigError> {
         (_, Some(Undo { replaced: Some(stock), .. })) => Role::Replacement(stock),
         (_, Some(_)) => Role::Added,
         (PLUGIN, None) => Role::ByHand,
-        (STOCK_SHAPER, None) if is_selective(entry) => Role::SelectiveStock,
         (STOCK_SHAPER, None) => Role::Stock,
         _ => Role::Other,
     })
@@ -179,13 +176,9 @@ fn installed(chain: &[Entry]) -> Result<Option<(usize, Undo)>, ConfigError> {
     Ok(None)
 }
 
-fn is_selective(stock: &Entry) -> bool {
-    stock.object.get_as::<Vec<Value>>("shapedSubnets").is_some_and(|subnets| !subnets.is_empty())
-}
-
 /// The stock entry that Weir can stand in for.
 fn stock_entry<'a>(chain: &'a [Entry<'a>]) -> Option<&'a Entry<'a>> {
-    chain.iter().skip(1).find(|entry| entry.kind() == STOCK_SHAPER && !is_selective(entry))
+    chain.iter().skip(1).find(|entry| entry.kind() == STOCK_SHAPER)
 }
 
 fn insert(text: &str, stock: Stock, wrapped: Option<Wrapped>) -> Result<String, ConfigError> {

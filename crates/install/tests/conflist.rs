@@ -59,10 +59,11 @@ fn the_mode_can_change_either_way() {
 }
 
 #[test]
-fn a_stock_entry_that_shapes_only_some_subnets_stays() {
+fn a_stock_entry_that_shapes_only_some_subnets_hands_them_over() {
     let text = list_of(r#"{"type":"ptp"},{"type":"bandwidth","shapedSubnets":["10.0.0.0/8"]}"#);
     let text = added(&text, Stock::Replace);
-    assert_eq!(plugins(&text)[1]["type"], "bandwidth");
+    assert_eq!(plugins(&text)[1]["type"], "weir");
+    assert_eq!(plugins(&text)[1]["shapedSubnets"], json!(["10.0.0.0/8"]));
     assert_eq!(with_weir(&text, Stock::Replace).unwrap(), None);
 }
 

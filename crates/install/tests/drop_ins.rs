@@ -17,7 +17,6 @@ const LIST: &str = r#"{"cniVersion":"1.0.0","name":"pods","plugins":[{"type":"pt
 const EMPTY: &str = r#"{"cniVersion":"1.1.0","name":"pods"}"#;
 const PTP: &str = r#"{"type":"ptp"}"#;
 const STOCK: &str = " {\"type\": \"bandwidth\", \"egressRate\": 1000000}\r\n";
-const SELECTIVE: &str = r#"{"type":"bandwidth","shapedSubnets":["10.0.0.0/8"]}"#;
 const BY_HAND: &str = r#"{"type":"weir"}"#;
 const TUNING: &str = r#"{"type":"tuning"}"#;
 
@@ -58,8 +57,8 @@ fn drop_ins_that_come_and_go_are_followed() {
     ensure(dir);
     assert_eq!(chain(dir), ["ptp", "weir", "tuning"]);
     for name in ["pods/20-limit.conf", "pods/zzz.conf"] {
-        fs::write(dir.join(name), SELECTIVE).unwrap();
-        ensure(dir);
+        fs::write(dir.join(name), STOCK).unwrap();
+        conf_dir::ensure(dir, Stock::Keep).unwrap();
         let chain = chain(dir);
         assert_eq!(chain.iter().position(|kind| kind == "weir"), Some(chain.len() - 1));
     }
@@ -163,7 +162,7 @@ proptest! {
     #[test]
     fn any_run_of_modes_keeps_weir_behind_the_stock_plugin_and_is_undone(
         list in prop::sample::select(vec![LIST, EMPTY]),
-        drop_ins in prop::collection::vec(prop::sample::select(vec![STOCK, SELECTIVE, TUNING]), 0..4),
+        drop_ins in prop::collection::vec(prop::sample::select(vec![STOCK, TUNING]), 0..4),
         modes in prop::collection::vec(
             prop::sample::select(vec![Stock::Replace, Stock::Keep, Stock::Undecided]), 1..4),
     ) {

@@ -80,6 +80,8 @@ pub struct Link {
     pub carrier_changes: u32,
     /// Whether anything at all has it take every frame.
     pub is_promiscuous: bool,
+    /// The same for every multicast frame.
+    pub is_allmulti: bool,
     /// The attributes of its driver, and those of its controller's.
     pub data: Vec<u8>,
     pub port_data: Vec<u8>,
@@ -94,6 +96,7 @@ impl Link {
         const IFLA_PERM_ADDRESS: u16 = 54;
         const IFLA_PARENT_DEV_NAME: u16 = 56;
         const IFLA_TSO_MAX_SEGS: u16 = 60;
+        const IFLA_ALLMULTI: u16 = 61;
         let (header, rest) = body.split_first_chunk::<HEADER_LEN>()?;
         if header[0] != libc::AF_UNSPEC as u8 {
             return None;
@@ -120,6 +123,7 @@ impl Link {
                 libc::IFLA_CARRIER => link.carrier = value == [1],
                 libc::IFLA_CARRIER_CHANGES => link.carrier_changes = number.unwrap_or_default(),
                 libc::IFLA_PROMISCUITY => link.is_promiscuous = number.unwrap_or_default() != 0,
+                IFLA_ALLMULTI => link.is_allmulti = number.unwrap_or_default() != 0,
                 libc::IFLA_MASTER => link.controller = number.map(IfIndex),
                 libc::IFLA_LINK => link.peer = number.filter(|index| *index != 0).map(IfIndex),
                 libc::IFLA_LINK_NETNSID => link.peer_netns = number.map(NetnsId),

@@ -35,8 +35,17 @@ pub fn mac(netlink: &Netlink, link: IfIndex, address: IpAddr) -> Option<Mac> {
 
 /// Has the kernel ask for the address, as it would before sending there.
 pub fn solicit(netlink: &Netlink, link: IfIndex, address: IpAddr) -> Result<()> {
+    create(netlink, link, address, NeighbourFlags::Use)
+}
+
+/// The same with an entry that does not count against the table's size, which all pods share.
+pub fn solicit_outside_limit(netlink: &Netlink, link: IfIndex, address: IpAddr) -> Result<()> {
+    create(netlink, link, address, NeighbourFlags::Use | NeighbourFlags::ExtLearned)
+}
+
+fn create(netlink: &Netlink, link: IfIndex, address: IpAddr, flags: NeighbourFlags) -> Result<()> {
     let mut message = about(link, address);
-    message.header.flags = NeighbourFlags::Use;
+    message.header.flags = flags;
     let action = format_args!("ask who has {address}");
     netlink.request(action, RouteNetlinkMessage::NewNeighbour(message), NLM_F_CREATE).map(drop)
 }

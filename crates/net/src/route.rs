@@ -77,23 +77,35 @@ fn rule_message(family: AddressFamily, table: u32) -> RuleMessage {
     message
 }
 
-/// The link by which this namespace reaches `address` with no gateway.
-pub fn direct_link(netlink: &Netlink, address: IpAddr) -> Option<IfIndex> {
+/// The link by which this namespace reaches `address`, and whether a gateway is in between.
+fn look_up(netlink: &Netlink, address: IpAddr) -> Option<(IfIndex, bool)> {
     const RTA_VIA: u16 = 18;
     let mut message = RouteMessage::default();
     message.header.address_family = family(address);
     message.header.destination_prefix_length = IpNet::from(address).prefix_len();
     message.attributes.push(RouteAttribute::Destination(address.into()));
     let bodies = netlink.request("find a route", RouteNetlinkMessage::GetRoute(message), 0).ok()?;
-    let mut link = None;
+    let (mut link, mut has_gateway) = (None, false);
     for (kind, value) in bodies.first()?.attributes(12) {
         match kind {
-            libc::RTA_GATEWAY | RTA_VIA => return None,
+            libc::RTA_GATEWAY | RTA_VIA => has_gateway = true,
             libc::RTA_OIF => link = netlink::number(value).map(IfIndex),
             _ => {}
         }
     }
-    link
+    Some((link?, has_gateway))
+}
+
+/// The link by which this namespace reaches `address` with no gateway.
+pub fn direct_link(netlink: &Netlink, address: IpAddr) -> Option<IfIndex> {
+    look_up(netlink, address).filter(|(_, has_gateway)| !has_gateway).map(|(link, _)| link)
+}
+
+/// The link of the default route, for IPv4 or else IPv6. It asks for the way to an address
+/// that is reserved for documentation, since listing a full routing table takes seconds.
+pub fn default_link(netlink: &Netlink) -> Option<IfIndex> {
+    let reserved = [IpAddr::from([203, 0, 113, 255]), [0x3fff, 0xfff, 0, 0, 0, 0, 0, 1].into()];
+    reserved.into_iter().find_map(|address| Some(look_up(netlink, address)?.0))
 }
 
 /// Goes behind any other route to its destination, so that a second

@@ -3,12 +3,15 @@
 use std::collections::BTreeMap;
 
 use weir_api::{
-    annotations::{Annotations, UPLINK_PREFIX},
+    annotations::{Annotations, DRAINED_LINKS, UPLINK_PREFIX},
     bond::{BondOptions, MAX_MEMBERS},
     names::UplinkName,
     networks::UplinkConfig,
     node_config::NodeConfig,
 };
+
+/// The most links that the Node's annotation drains.
+pub const MAX_DRAINED_LINKS: usize = 256;
 
 /// What one uplink should be.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -17,6 +20,8 @@ pub struct UplinkSpec {
     pub selectors: Result<Vec<String>, String>,
     pub options: Option<BondOptions>,
     pub probe_vlan: u16,
+    /// The most that a pod may set.
+    pub mtu: Option<u32>,
 }
 
 pub type UplinkSpecs = BTreeMap<UplinkName, UplinkSpec>;
@@ -33,18 +38,31 @@ pub fn desired_uplinks<'a>(
             selectors: selectors(name, uplink, node),
             options: Some(uplink.options.clone()),
             probe_vlan: uplink.vlans.iter().flatten().next().copied().unwrap_or(0),
+            mtu: uplink.mtu,
         };
         uplinks.insert(name.clone(), desired);
     }
     for name in using {
         if !uplinks.contains_key(name) {
             let gone = "it has left the node config, and keeps its links until its pods end";
-            let desired =
-                UplinkSpec { selectors: Err(gone.to_owned()), options: None, probe_vlan: 0 };
+            let desired = UplinkSpec {
+                selectors: Err(gone.to_owned()),
+                options: None,
+                probe_vlan: 0,
+                mtu: None,
+            };
             uplinks.insert(name.clone(), desired);
         }
     }
     uplinks
+}
+
+/// The names, altnames, MACs and PCI addresses in the Node's annotation: at most one more than
+/// [`MAX_DRAINED_LINKS`].
+pub fn drained_links(node: &Annotations) -> Vec<String> {
+    let list = node.get(DRAINED_LINKS).map_or("", String::as_str);
+    let items = list.split(|it: char| it == ',' || it.is_whitespace()).filter(|it| !it.is_empty());
+    items.take(MAX_DRAINED_LINKS + 1).map(str::to_owned).collect()
 }
 
 /// The Node's annotation, or else the config's list.

@@ -49,6 +49,17 @@ pub fn add_pair(id: AttachmentId, port_netns: &Netns, bond: InnerEnd<'_>) -> Res
     addressing::bring_up(bond.netns, bond.name)
 }
 
+/// Whether the kernel has the bonding driver, or can load it. Only the driver refuses a bond for
+/// its address, so this makes nothing.
+pub fn has_driver(netlink: &Netlink) -> Result<bool> {
+    let invalid = with_settings(Vec::new()).address(vec![0; 6]).build();
+    match link::add(netlink, "look for the bonding driver", invalid) {
+        Err(error) if error.is(Errno::EOPNOTSUPP) => Ok(false),
+        Err(error) if error.is(Errno::EADDRNOTAVAIL) => Ok(true),
+        other => other.map(|()| true),
+    }
+}
+
 /// What only the kernel's driver needs to know.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct DriverOptions {
@@ -121,7 +132,8 @@ impl KernelBond<'_> {
                 action,
                 io::Error::other(
                     "this kernel has no bonding driver; without it Weir offers only \
-                     mode active-backup over Ethernet, with datapath auto or ebpf",
+                     mode active-backup, and balance-xor by layer2, layer2+3 or layer3+4, \
+                     over Ethernet and with datapath auto or ebpf",
                 ),
             )),
             other => other.and_then(|()| link::existing(pod, self.name)),
@@ -129,7 +141,16 @@ impl KernelBond<'_> {
     }
 
     /// Adds claimed links, in order.
-    pub fn add_members(&self, pod: &Netlink, bond: &Link, members: &[Link]) -> Result<()> {
+    pub fn add_members(
+        &self,
+        id: AttachmentId,
+        pod: &Netlink,
+        bond: &Link,
+        members: &[Link],
+    ) -> Result<()> {
+        if matches!(self.driver.mode, Mode::BalanceTlb | Mode::BalanceAlb) {
+            separate_macs(id, pod, members)?;
+        }
         for member in members {
             let change = link::change(member.index).controller(bond.index.0).build();
             link::set(pod, format_args!("add {} to the bond {}", member.name, bond.name), change)?;
@@ -142,6 +163,19 @@ impl KernelBond<'_> {
         let action = format_args!("make {} the primary of {}", primary.name, bond.name);
         pod.request(action, RouteNetlinkMessage::NewLink(change.build()), 0).map(drop)
     }
+}
+
+/// Gives a made-up MAC to each member that has an earlier one's, for the modes in which each
+/// sends under its own. DEL restores them.
+fn separate_macs(id: AttachmentId, pod: &Netlink, members: &[Link]) -> Result<()> {
+    for (place, member) in members.iter().enumerate() {
+        if member.mac.is_some() && members[..place].iter().any(|other| other.mac == member.mac) {
+            let mac = veth::member_mac(id, place);
+            let change = link::change(member.index).address(mac.0.to_vec()).build();
+            link::set(pod, format_args!("give {} the MAC {mac}", member.name), change)?;
+        }
+    }
+    Ok(())
 }
 
 fn with_settings(settings: Vec<InfoBond>) -> LinkMessageBuilder<LinkBond> {

@@ -14,7 +14,7 @@ use weir_net::{
     },
 };
 
-use crate::{link_record::LinkRecord, queue_len};
+use crate::{link_record::LinkRecord, queue_len, tso_sizing};
 
 /// The node's own namespace.
 pub struct Host {
@@ -141,6 +141,7 @@ impl<'a> Endpoint<'a> {
         let tap = self.mirror_tap();
         outcome
             .and(links.map_or(Ok(()), |links| queue_len::restore(self, links)))
+            .and(links.map_or(Ok(()), |links| tso_sizing::restore(&self.netns, links)))
             .and(tap.and_then(|tap| tap.map_or(Ok(()), |tap| tc::strip_link(&self.netlink, &tap))))
             .and(ifb::remove(&self.netns, &self.netlink, &ifb::name(id)))
             .and(ifb::remove(&self.netns, &self.netlink, &ifb::former_name(self.link.index)))

@@ -11,4 +11,5 @@ pub mod member;
 pub mod presence;
 pub mod queue_len;
 pub mod teardown;
+pub mod tso_sizing;
 pub mod veth;

@@ -49,6 +49,9 @@ pub struct LinkRecord {
     /// The links whose `txqueuelen` was 0, while they may have a qdisc of Weir's.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub zero_queue_len: Vec<End>,
+    /// What that sysctl of the pod's was, while the agent has changed it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tcp_tso_rtt_log: Option<String>,
 }
 
 /// A link in the pod, or on the host.
@@ -96,6 +99,7 @@ impl LinkRecord {
             siblings: Vec::new(),
             tallies: None,
             zero_queue_len: Vec::new(),
+            tcp_tso_rtt_log: None,
         })
     }
 

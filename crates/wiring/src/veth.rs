@@ -26,6 +26,14 @@ pub fn mac_for(id: AttachmentId) -> Mac {
     Mac([a & 0xfc | 0x02, b, c, d, e, f])
 }
 
+/// Another, for the member of a bond that has this place among its links.
+pub fn member_mac(id: AttachmentId, place: usize) -> Mac {
+    let Mac(mut octets) = mac_for(id);
+    octets[0] ^= 0x08;
+    octets[5] ^= place as u8;
+    Mac(octets)
+}
+
 /// The pod's end of a new pair.
 #[derive(Debug, Clone, Copy)]
 pub struct InnerEnd<'a> {

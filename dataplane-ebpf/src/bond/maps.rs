@@ -7,8 +7,9 @@ use aya_ebpf::{
 };
 use weir_dataplane::{
     bond::{
-        Bond, BondId, Device, FdbKey, FloodList, MAX_BONDS, MAX_MEMBERS, MemberId, Offsets, Port,
-        SegmentId,
+        Announcements, Bond, BondId, Device, FdbKey, FloodList, Listener, MAX_BONDS, MAX_MEMBERS,
+        MemberId, Offsets, Port, SegmentId,
+        flood::{Audience, Flooder},
     },
     maps::{MAX_ATTACHMENTS, Slot},
 };
@@ -21,6 +22,17 @@ static PORTS: Array<Port> = Array::pinned(MAX_ATTACHMENTS, BPF_F_MMAPABLE);
 static STATIONS: HashMap<FdbKey, Slot> = HashMap::pinned(MAX_ATTACHMENTS, BPF_F_NO_PREALLOC);
 #[map]
 static SEGMENTS: HashMap<SegmentId, FloodList> =
+    HashMap::pinned(MAX_ATTACHMENTS, BPF_F_NO_PREALLOC);
+#[map]
+static LISTENERS: Array<Listener> = Array::pinned(MAX_ATTACHMENTS, BPF_F_MMAPABLE);
+#[map]
+static FLOODERS: PerCpuArray<Flooder> = PerCpuArray::with_max_entries(1, 0);
+#[map]
+static FOR_INTERESTED: RingBuf = RingBuf::with_byte_size(128 << 10, 0);
+#[map]
+static FOR_OTHERS: RingBuf = RingBuf::with_byte_size(128 << 10, 0);
+#[map]
+static ANNOUNCEMENTS: HashMap<Slot, Announcements> =
     HashMap::pinned(MAX_ATTACHMENTS, BPF_F_NO_PREALLOC);
 #[map]
 static DEVICES: HashMap<Device, MemberId> =
@@ -55,6 +67,31 @@ pub fn fdb_lookup(key: FdbKey) -> Option<&'static Port> {
 pub fn flood_list(id: SegmentId) -> Option<&'static FloodList> {
     // SAFETY: as in `fdb_lookup`. The agent replaces a list whole.
     unsafe { SEGMENTS.get(id) }
+}
+
+#[inline(always)]
+pub fn listener(slot: Slot) -> Option<&'static Listener> {
+    LISTENERS.get(slot.0)
+}
+
+/// This CPU's.
+#[inline(always)]
+pub fn flooder() -> Option<*mut Flooder> {
+    FLOODERS.get_ptr_mut(0)
+}
+
+#[inline(always)]
+pub fn deferred(audience: Audience) -> &'static RingBuf {
+    match audience {
+        Audience::Interested => &FOR_INTERESTED,
+        Audience::Others => &FOR_OTHERS,
+    }
+}
+
+#[inline(always)]
+pub fn announcements(slot: Slot) -> Option<&'static Announcements> {
+    // SAFETY: as in `flood_list`.
+    unsafe { ANNOUNCEMENTS.get(slot) }
 }
 
 #[inline(always)]

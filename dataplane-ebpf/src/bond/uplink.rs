@@ -1,22 +1,20 @@
 //! A shared uplink: a small switch that tells pods apart by VLAN and address,
 //! and leaves the host every frame that it would have had.
 
-use aya_ebpf::{helpers::generated::bpf_loop, macros::classifier, programs::TcContext};
+use aya_ebpf::{macros::classifier, programs::TcContext};
 use weir_dataplane::{
     bond::{
-        Bond, BondDropReason, BondFlags, Ethernet, FdbKey, FloodList, MAX_SEGMENT_PORTS, MemberId,
-        Port,
+        Bond, BondDropReason, BondFlags, Ethernet, FdbKey, MemberId, Port, flood::Deferred, topic,
     },
     maps::Slot,
 };
 
-use super::{deliver, discard, maps, packet::CONSUMED};
-use crate::skb::{self, NEXT, Skb};
+use super::{choose_member, deliver, discard, flood::flood, maps, packet::CONSUMED};
+use crate::skb::{self, DROP, NEXT, Skb};
 
 /// With the member's ID: the pods have had their copies of this frame. It is
 /// written only while a displaced hook is being moved, and so runs twice.
 const FLOODED: u32 = 0x5745_0000;
-const NOBODY: Slot = Slot(u32::MAX);
 
 #[inline(always)]
 pub fn send(skb: Skb, slot: Slot, port: &Port, bond: &Bond) -> i32 {
@@ -24,21 +22,33 @@ pub fn send(skb: Skb, slot: Slot, port: &Port, bond: &Bond) -> i32 {
     if let Some(reason) = port.check_egress(&header, skb.tag().is_present) {
         return discard(port, reason);
     }
+    learn(skb, slot, &header);
     let segment = port.segment();
     if !header.destination.is_group() {
         if let Some(neighbour) = maps::fdb_lookup(FdbKey::new(segment, header.destination)) {
             return deliver(neighbour);
         }
-    } else if let Some(segment) = maps::flood_list(segment) {
+    } else {
         flood(skb, segment, slot);
     }
-    let Some(member_index) = bond.state().active() else {
+    let Some(member_index) = choose_member(skb, bond) else {
         return discard(port, BondDropReason::NoLink);
     };
     if segment.vlan() != 0 && !skb.push_tag(segment.vlan()) {
         return discard(port, BondDropReason::Error);
     }
     skb::redirect(bond.member(member_index).ifindex.get() as u32)
+}
+
+/// Notes what a pod's own frame says of the broadcasts that it needs.
+#[inline(always)]
+fn learn(skb: Skb, slot: Slot, header: &Ethernet) -> Option<()> {
+    if let Some(neighbour) = topic::neighbour_of(header, skb) {
+        maps::listener(slot)?.note_neighbour(neighbour);
+    } else if topic::is_group_report(header, skb) {
+        maps::listener(slot)?.note_report();
+    }
+    Some(())
 }
 
 /// What arrives on one of an uplink's links.
@@ -72,8 +82,8 @@ fn receive(skb: Skb, member: MemberId) -> Option<i32> {
         });
     }
 
-    let segment = maps::flood_list(id)?;
-    let is_for_pods = bond.state().active() == Some(member_index)
+    maps::flood_list(id)?;
+    let is_for_pods = bond.takes_multicast(member_index)
         && !header.destination.is_link_local()
         // What left by another member, and came back.
         && !bond.is_own(header.source)
@@ -82,38 +92,7 @@ fn receive(skb: Skb, member: MemberId) -> Option<i32> {
     if !is_for_pods || (tag.is_present && !skb.pop_tag()) {
         return None;
     }
-    flood(skb, segment, NOBODY);
+    flood(skb, id, Deferred::WIRE);
     // Without its tag, the host would take the frame for another network's.
-    (tag.is_present && !skb.push_tag(tag.tci)).then_some(CONSUMED)
-}
-
-struct Flood<'a> {
-    skb: Skb,
-    segment: &'a FloodList,
-    sender: Slot,
-}
-
-/// The verifier walks a `bpf_loop` once, and a plain loop once for each turn.
-#[inline(always)]
-fn flood(skb: Skb, segment: &FloodList, sender: Slot) {
-    let mut flood = Flood { skb, segment, sender };
-    let step: extern "C" fn(u64, &Flood<'_>) -> i64 = copy_to;
-    // SAFETY: the kernel calls `step` with a count and with `flood`, before it returns.
-    unsafe { bpf_loop(segment.len, step as *mut _, (&raw mut flood).cast(), 0) };
-}
-
-extern "C" fn copy_to(turn: u64, flood: &Flood<'_>) -> i64 {
-    // The kernel sets only the lower half.
-    let index = core::hint::black_box(turn as u32 as usize);
-    if index >= MAX_SEGMENT_PORTS {
-        return 1;
-    }
-    let slot = Slot(flood.segment.slots[index].into());
-    if slot != flood.sender
-        && let Some(port) = maps::port(slot)
-        && !flood.skb.send_copy(port.ifindex.get() as u32)
-    {
-        port.count(BondDropReason::Error);
-    }
-    0
+    (tag.is_present && !skb.push_tag(tag.tci)).then_some(DROP)
 }

@@ -22,8 +22,16 @@ cni:
 # The node config. Agents reload it without a restart. For example:
 #   mode: observe
 #   limits: {default: {egress: 1G}, excludeNamespaces: [kube-system]}
+#   link: {egress: auto, ingress: auto}
+# With link.advertise, the chart lets each agent set two extended resources on its own Node.
 config:
   version: 1
+
+# After an upgrade, a Job has the running agents read the node config at once, and fails if they
+# refuse it. Without it, a change takes about a minute to reach them.
+configReload:
+  wait: true
+  timeoutSeconds: 120
 
 # The key of a taint that your provisioner puts on new nodes, for the agent to remove when it is
 # ready. Setting it lets the agent patch nodes.
@@ -48,12 +56,19 @@ metrics:
     labels:
       grafana_dashboard: "1"
 
-# Rejects bandwidth annotations such as 10Mbps, 10m and 0. Needs Kubernetes 1.30.
+# Rejects Weir's annotations with a wrong key, or a value such as 10Mbps. Needs Kubernetes 1.30.
 admissionPolicy:
   enabled: false
   # Deny, Warn, Audit. Deny and Warn exclude each other.
   actions: [Deny]
   namespaceSelector: {}
+
+# false leaves the definition of TrafficPolicy out.
+installCRD: true
+
+# Who may use `kubectl weir`, as the subjects of a RoleBinding. It also lets them send GET requests to
+# any pod of the release's namespace. For example: [{kind: Group, name: netops}]
+viewers: []
 
 uninstall:
   # false leaves every node as it is when the release goes.

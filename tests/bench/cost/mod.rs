@@ -2,7 +2,7 @@
 
 mod add;
 mod packets;
-mod programs;
+pub mod programs;
 
 use anyhow::Result;
 use clap::{ValueEnum, value_parser};

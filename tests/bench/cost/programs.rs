@@ -5,7 +5,7 @@
 mod acks;
 mod bonds;
 mod live;
-mod loaded;
+pub mod loaded;
 mod test_run;
 
 use anyhow::{Context, Result};
@@ -53,7 +53,7 @@ enum Method {
 
 /// One way through one program.
 #[derive(Serialize)]
-struct Timing {
+pub struct Timing {
     #[serde(skip)]
     program: &'static str,
     case: &'static str,

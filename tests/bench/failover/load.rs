@@ -99,11 +99,13 @@ pub fn throughput(bench: &mut Bench<'_>) -> Result<Value> {
         TABLE.row([driver.label()].into_iter().chain(cells.into_iter().flatten()));
     }
     if let [weir, kernel] = &runs[..] {
-        for (index, case) in ["bulk TCP", "64-byte packets"].into_iter().enumerate() {
+        for (index, (case, least)) in
+            [("bulk TCP", 0.9), ("64-byte packets", 1.0)].into_iter().enumerate()
+        {
             let pairs = weir[index].iter().zip(&kernel[index]);
             let ratios: Vec<_> = pairs.map(|(weir, kernel)| weir / kernel).collect();
             let what = "Throughput over the kernel bond's";
-            bench.targets.push(Target::median(what, case, &ratios, Bound::AtLeast(0.9)));
+            bench.targets.push(Target::median(what, case, &ratios, Bound::AtLeast(least)));
         }
     }
     let describe = |(driver, [bulk, small]): (_, [Vec<f64>; 2])| json!({"driver": driver, "tcpBitsPerSecond": bulk, "smallPacketsPerSecond": small});

@@ -1,6 +1,8 @@
 //! `bench failover`: what a failure costs, beside the kernel's bond where the
 //! kernel has one.
 
+mod balance;
+mod broadcasts;
 mod load;
 mod outage;
 mod standby;
@@ -53,6 +55,10 @@ enum Part {
     Throughput,
     /// What XDP saves on a flooded standby, and costs the active link. Only in a virtual machine.
     Standby,
+    /// Throughput and outages of balance-xor
+    Balance,
+    /// Bursts of ARP, and a noisy pod, among 200 on an uplink. Not in an emulated machine.
+    Broadcasts,
     /// How soon all pods of an uplink are announced. Not in an emulated machine.
     Uplink,
 }
@@ -107,7 +113,9 @@ pub fn run(args: &Args) -> Result<Report> {
             Part::Manual => load::manual(&mut bench)?,
             Part::Throughput => load::throughput(&mut bench)?,
             Part::Standby => standby::standby(&bench)?,
-            Part::Uplink if is_emulated() => continue,
+            Part::Balance => balance::balance(&mut bench)?,
+            Part::Broadcasts | Part::Uplink if is_emulated() => continue,
+            Part::Broadcasts => broadcasts::broadcasts(&mut bench)?,
             Part::Uplink => uplink::uplink(&mut bench)?,
         };
     }
@@ -146,8 +154,8 @@ impl Bench<'_> {
         Ok(measured)
     }
 
-    /// Waits until both links are up, and returns the active one.
-    fn settle<'a>(&self, subject: &'a Subject) -> Result<&'a Cable> {
+    /// Waits until both links are up, and returns the active one if there is only one.
+    fn settle<'a>(&self, subject: &'a Subject) -> Result<Option<&'a Cable>> {
         let Subject { pod, cables, .. } = subject;
         eventually("both links are up", || {
             let (is_up, active) = if subject.driver == Driver::Weir {
@@ -160,8 +168,8 @@ impl Bench<'_> {
                     text.lines().find_map(|it| it.strip_prefix("Currently Active Slave: "));
                 (text.matches("MII Status: up").count() == 3, active.map(str::to_owned))
             };
-            let active = cables.iter().find(|cable| is_up && Some(&cable.name) == active.as_ref());
-            anyhow::Context::context(active, "not yet")
+            anyhow::ensure!(is_up, "not yet");
+            Ok(cables.iter().find(|cable| Some(&cable.name) == active.as_ref()))
         })
     }
 }

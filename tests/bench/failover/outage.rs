@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde::Serialize;
 use serde_json::{Value, json};
 use weir_tests::{
@@ -184,7 +184,7 @@ fn cut(
     asker: Asker,
     phase: Duration,
 ) -> Result<Cut> {
-    let active = bench.settle(subject)?;
+    let active = bench.settle(subject)?.context("no link is active")?;
     let (pod, peer) = (&subject.pod, &bench.lan.peer);
     let route = if asker == Asker::Pod { pod.to(peer) } else { peer.to(pod) };
     let interval = Duration::from_micros(if is_emulated() { 1000 } else { 100 });

@@ -105,7 +105,7 @@ pub fn standby(bench: &Bench<'_>) -> Result<Value> {
 fn figures(bench: &Bench<'_>, bond: Bond, subject: &Subject) -> Result<Figures> {
     let Subject { pod, cables, .. } = subject;
     check_xdp(bench, bond, subject)?;
-    let active = bench.settle(subject)?;
+    let active = bench.settle(subject)?.context("no link is active")?;
     let standby = cables.iter().find(|it| it.name != active.name).context("no standby")?;
     let (flooded, ()) = poll_cost(pod, standby, || flood(bench, subject, standby))?;
     let route = bench.lan.peer.to(pod);

@@ -50,6 +50,12 @@ impl Canvas {
         self.0 += &format!("<polygon points='{}' fill='{colour}'/>\n", points.join(" "));
     }
 
+    pub fn polyline(&mut self, points: &[Point], colour: &str) {
+        let points: Vec<_> = points.iter().map(|(x, y)| format!("{x:.1},{y:.1}")).collect();
+        let style = format!("fill='none' stroke='{colour}' stroke-width='2'");
+        self.0 += &format!("<polyline points='{}' {style}/>\n", points.join(" "));
+    }
+
     pub fn finish(self) -> String {
         self.0 + "</svg>\n"
     }

@@ -3,6 +3,7 @@
 mod bars;
 mod canvas;
 mod dots;
+mod lines;
 
 use serde_json::Value;
 use weir_tests::{harness::is_emulated, stats};
@@ -11,6 +12,7 @@ use self::{
     bars::Series,
     canvas::{BLUE, GREEN, GREY, ORANGE, PURPLE, short},
     dots::{Row, Scale},
+    lines::{Line, Panel},
 };
 
 /// The shapers' names in the results, their labels and their colours.
@@ -28,6 +30,7 @@ pub fn all(results: &Value) -> Vec<(&'static str, String)> {
         ("throughput", throughput(&results["tcp"])),
         ("latency", latency(&results["tcp"])),
         ("outage", outage(&results["carrier"])),
+        ("handover", handover(&results["handover"])),
     ];
     plots.into_iter().filter_map(|(name, svg)| Some((name, svg?))).collect()
 }
@@ -112,6 +115,30 @@ fn outage(all: &Value) -> Option<String> {
         "Requests lost, times their spacing. A dot for each cut; the large one is the median.",
     );
     (!groups.is_empty()).then(|| dots::draw("Outage per cut", &caption, &groups, Scale::Linear))
+}
+
+fn handover(all: &Value) -> Option<String> {
+    let [none, weir] = ["none", "weir"].map(|name| items(all).find(|it| it["scheme"] == name));
+    let (none, weir) = (none?, weir?);
+    let line = |label, colour, values: &Value, unit: f64| Line {
+        label,
+        colour,
+        values: items(values).map(|value| number(value) / unit).collect(),
+    };
+    let rates = |title, series: &Value| {
+        let batch = line("Three batch pods", ORANGE, &series["batchBitsPerSecond"], 1e6);
+        let high = line("The high pod", BLUE, &series["highBitsPerSecond"], 1e6);
+        Panel { title, most: 100.0, lines: vec![batch, high] }
+    };
+    let round_trips = [("Without sharing", GREY, none), ("With Weir", BLUE, weir)]
+        .map(|(label, colour, series)| line(label, colour, &series["medianRoundTripMs"], 1.0));
+    let panels = [
+        rates("Mbit/s without sharing", none),
+        rates("Mbit/s with Weir", weir),
+        Panel { title: "The high pod's round trip in ms", most: 60.0, lines: round_trips.into() },
+    ];
+    let caption = caption("Batch pods fill a link of 100M, and a high pod sends from 1 s to 2 s.");
+    Some(lines::draw("Sharing a link", &caption, &panels, number(&weir["stepMs"]) / 1e3))
 }
 
 fn in_ms(time: f64) -> String {

@@ -1,12 +1,13 @@
 //! Noticing a failure in each of the three ways, and choosing another link.
 
 use weir_api::bond_status::{Datapath, Detection, LinkState, SwitchReason};
+use weir_dataplane::bond::topic::TIMER_ADDRESS;
 use weir_tests::{
-    lan::{Lan, Nic, PEER_V4, PEER_V6, uplink_config},
+    lan::{Lan, Nic, PEER_V4, PEER_V6, raw::RawSocket, uplink_config},
     prelude::*,
 };
 
-use super::tools::{Bonded, CARRIER_OUTAGE, OneWay, Tally, link, wait_for_carrier};
+use super::tools::{Bonded, CARRIER_OUTAGE, OneWay, Tally, link, mac, wait_for_carrier};
 
 pub fn cases() -> Vec<Case> {
     vec![
@@ -17,6 +18,7 @@ pub fn cases() -> Vec<Case> {
             .needs(Need::Tool("nft"))
             .host_and_oldest(),
         case!(the_kernel_fails_over_without_an_agent).needs(Need::Fentry),
+        case!(a_silent_pod_recovers_without_an_agent).needs(Need::Fentry),
         case!(the_drivers_bonds_are_shown_and_switched).needs(Need::Bonding),
     ]
 }
@@ -173,12 +175,9 @@ fn the_kernel_fails_over_without_an_agent() -> Result<()> {
         Bonded::on_uplink(&node, &lan, json!({}))?,
         Bonded::add(&node, &lan, Nic::Tap, json!({}))?,
     ];
-    let counted = |bonded: &Bonded| {
-        let bond = node.bond(&bonded.pod)?;
-        ensure!(bond.detection.contains(&Detection::Tracing), "{}", node.agent_log());
-        Ok(bond.failovers.carrier)
-    };
-    let before = eventually("the tracer runs", || Ok([counted(&bonds[0])?, counted(&bonds[1])?]))?;
+    let counted =
+        |bonded: &Bonded| node.wait_for_tracing(&bonded.pod).map(|it| it.failovers.carrier);
+    let before = [counted(&bonds[0])?, counted(&bonds[1])?];
     node.kill_agent();
     for bonded in &bonds {
         let [a, b] = &bonded.cables;
@@ -188,6 +187,57 @@ fn the_kernel_fails_over_without_an_agent() -> Result<()> {
     }
     node.start_agent()?;
     ensure!([counted(&bonds[0])?, counted(&bonds[1])?] == before.map(|count| count + 2));
+    Ok(())
+}
+
+/// The switch's port to a tap stays up when the tap loses carrier, as with a second switch behind it.
+fn a_silent_pod_recovers_without_an_agent() -> Result<()> {
+    let (node, lan) = (Node::new()?, Lan::new()?);
+    let cables = lan.cables(&node, Nic::Tap)?;
+    node.write_config(&uplink_config(&cables, json!({})))?;
+    node.start_agent()?;
+    let limited = Conflist::on_uplink("lan", 0).with(json!({"ingressRate": 1_000_000}));
+    let bonds = [
+        Bonded::join(&node, &lan, limited, cables)?,
+        Bonded::add(&node, &lan, Nic::Tap, json!({"failOverMac": 1}))?,
+    ];
+    let mut paths = Vec::new();
+    for Bonded { pod, .. } in &bonds {
+        node.wait_for_tracing(pod)?;
+        for address in [pod.v4(), pod.v6()] {
+            let path = OneWay::new(&lan.peer, pod, address)?;
+            path.wait_until_open()?;
+            paths.push(path);
+        }
+        // The pod must not renew its entry for the peer, which would teach the switch.
+        pod.ip("neighbour flush dev eth0")?;
+    }
+    // Nor may the peer ask again.
+    for family in ["ipv4", "ipv6"] {
+        lan.peer.sysctl(&format!("{family}/neigh/eth0/delay_first_probe_time"), "600")?;
+    }
+    let heard = RawSocket::open(&bonds[0].pod, "eth0")?;
+    node.kill_agent();
+    // A few ticks with nothing to announce.
+    std::thread::sleep(secs(1));
+    bonds.iter().try_for_each(|bonded| bonded.cables[0].cut())?;
+    for path in &paths {
+        while path.has_arrived() {}
+        path.wait_until_open()?;
+    }
+    ensure!(
+        heard.take().iter().all(|frame| frame.get(38..42) != Some(&TIMER_ADDRESS)),
+        "a tick reached the pod"
+    );
+
+    // The pod's interface still has the first link's MAC, which its answers must not give away.
+    let Bonded { pod, cables: [_, b], .. } = &bonds[1];
+    lan.peer.ip("neighbour flush dev eth0")?;
+    for address in [pod.v4(), pod.v6()] {
+        lan.peer.to_address(pod, address).reach()?;
+        let entry = lan.peer.ip(&format!("neighbour show {address}"))?;
+        ensure!(entry.contains(&mac(pod, &b.name)?.to_string()), "{entry}");
+    }
     Ok(())
 }
 

@@ -2,18 +2,13 @@
 
 use std::{
     net::{IpAddr, SocketAddr, UdpSocket},
-    os::fd::AsRawFd,
     time::{Duration, Instant},
 };
 
-use nix::{
-    ifaddrs::getifaddrs,
-    sys::socket::{AddressFamily, MsgFlags, SockFlag, SockType, sendto, socket},
-};
 use weir_api::{bond_status::LinkState, names::Mac};
 use weir_tests::{
     harness::is_emulated,
-    lan::{Cable, Lan, Nic, uplink_config},
+    lan::{Cable, Lan, Nic, raw::RawSocket, uplink_config},
     prelude::*,
 };
 
@@ -201,12 +196,5 @@ impl<'a> Tally<'a> {
 
 /// Sends a frame out of the pod's interface, as it is.
 pub fn send_frame(pod: &Pod, parts: &[&[u8]]) -> Result<()> {
-    pod.enter(|| {
-        let addresses = getifaddrs()?.filter(|found| found.interface_name == pod.interface);
-        let mut links = addresses.filter_map(|found| found.address?.as_link_addr().copied());
-        let link = links.next().context("no such interface")?;
-        let raw = socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, None)?;
-        let frame = [&parts.concat()[..], &[0; 46]].concat();
-        Ok(sendto(raw.as_raw_fd(), &frame, &link, MsgFlags::empty()).map(drop)?)
-    })
+    RawSocket::open(pod, &pod.interface)?.send(&[&parts.concat()[..], &[0; 46]].concat())
 }

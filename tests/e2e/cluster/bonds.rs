@@ -75,9 +75,12 @@ pub fn a_deployment_survives_a_cut_link(release: &Release) -> Result<()> {
 }
 
 pub fn uninstall_waits_for_bonded_pods(release: &Release) -> Result<()> {
-    ensure!(release.helm("uninstall weir").is_err(), "the release went while a bond was in use");
-    let reason = release.kubectl("logs -n kube-system job/weir-check")?;
-    ensure!(reason.contains("node1") && reason.contains("default/db-"), "{reason}");
+    let refusal = release.helm("uninstall weir").err();
+    let said = format!("{:#}", refusal.context("the release went while a bond was in use")?);
+    for words in ["node1", "default/db-", "--set uninstall.force=true"] {
+        ensure!(said.contains(words), "{said}");
+    }
+    release.deploy(json!({"extraArgs": ["--no-such-flag"]})).context("an upgrade after that")?;
     release.kubectl(&format!("exec deployment/db -- ping -I stor1 -c 1 -W 10 {TARGET}"))?;
     release.kubectl("delete deployment db --cascade=foreground").map(drop)
 }

@@ -107,6 +107,9 @@ pub fn uninstall_leaves_old_pods_talking(release: &Release) -> Result<()> {
         let promiscuity = &release.node.ip_json(&format!("link show {link}"))?[0]["promiscuity"];
         ensure!(promiscuity == 0, "{link} is still promiscuous");
     }
+    let status = release.get(&format!("node {NODE}"))?["status"].to_string();
+    ensure!(!status.contains(super::sharing::RESOURCE), "the Node still offers its link");
+    release.kubectl("delete trafficpolicy batch").context("a policy has gone with the release")?;
     let rate = iperf::rate(release, "old", "peer")?;
     ensure!(rate > 30e6, "the old pod is still held to {rate:.0} bit/s");
     // Pods from Weir's time can go, and new ones can come.

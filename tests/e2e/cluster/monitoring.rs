@@ -3,7 +3,7 @@
 use std::{fs, process::Command};
 
 use weir_tests::{
-    cluster::tools_pod,
+    cluster::{NODE, tools_pod},
     prelude::*,
     prometheus::{self, api, query},
     sandbox::scratch,
@@ -28,15 +28,25 @@ pub fn every_query_runs_and_series_end_with_their_pod(release: &Release) -> Resu
     let mut queries: Vec<_> = targets.filter_map(|target| target["expr"].as_str()).collect();
     let variables = dashboard["templating"]["list"].as_array().context("no variables")?;
     queries.extend(variables.iter().filter_map(|variable| {
-        let arguments = variable["definition"].as_str()?.strip_prefix("label_values(")?;
-        Some(arguments.rsplit_once(',')?.0)
+        let definition = variable["definition"].as_str()?;
+        match definition.strip_prefix("query_result(") {
+            Some(query) => query.strip_suffix(')'),
+            None => Some(definition.strip_prefix("label_values(")?.rsplit_once(',')?.0),
+        }
     }));
     ensure!(queries.len() > 10, "the dashboard has only {queries:?}");
     for expression in queries {
+        let is_ranked_once = !expression.contains("k(10") || expression.contains("@ end()");
+        ensure!(
+            is_ranked_once,
+            "a graph of this has a series for all who were ever among the ten: {expression}"
+        );
+        let expression = expression.replace("$__rate_interval", "10s").replace("$__range", "1h");
         let expression = (["$instance", "$namespace", "$pod"].iter())
-            .fold(expression.replace("$__rate_interval", "10s"), |e, name| e.replace(name, ".*"));
+            .fold(expression, |text, name| text.replace(name, ".*"));
         wait_for_series(&expression)?;
     }
+    wait_for_series(&format!("weir_node_info{{node='{NODE}'}}"))?;
     transfer.stop(release, "peer")?;
     check_rules()?;
 

@@ -10,8 +10,13 @@ pub fn doctor_works_in_the_agents_pod(release: &Release) -> Result<()> {
     let refusal = release.kubectl(doctor).err().context("doctor saw no host-local")?.to_string();
     ensure!(refusal.contains("FAILED   ipam"), "{refusal}");
     let report = eventually("doctor passes", || release.kubectl(&format!("{doctor} --skip ipam")))?;
+    let agent = match Need::Fentry.probe() {
+        Ok(()) => "ok       agent",
+        Err(_) => "WARNING  agent       bonds on this node fail over only while the agent runs",
+    };
+    ensure!(report.contains(agent), "{report}");
     for check in
-        ["agent", "kubernetes", "kernel", "bpffs", "binary", "conflist", "shapers", "limits"]
+        ["kubernetes", "kernel", "bpffs", "binary", "conflist", "shapers", "limits", "sharing"]
     {
         ensure!(report.contains(&format!("ok       {check}")), "{report}");
     }

@@ -1,6 +1,7 @@
 //! The admission policy, which must agree with Weir's own parser.
 
 use weir_api::rate::Rate;
+use weir_policy::keys::Object;
 use weir_tests::{cluster::tools_pod, prelude::*};
 
 use super::release::{EGRESS, Release};
@@ -63,8 +64,58 @@ pub fn bad_rates_are_rejected(release: &Release) -> Result<()> {
     Ok(())
 }
 
+/// Each key on each kind of object, with values of every syntax.
+pub fn every_key_is_checked_as_the_agent_does(release: &Release) -> Result<()> {
+    const SAMPLES: [&str; 13] = [
+        "ef",
+        "63",
+        "10M",
+        "500",
+        "10MB",
+        "auto",
+        " High",
+        "False",
+        "observe",
+        "",
+        "10.0.0.0/8, fd00::/8",
+        "10.0.0.0/8,10.0.0.0/33",
+        "[]",
+    ];
+    let objects = [Object::Pod, Object::Namespace, Object::Node];
+    let (mut items, mut expected) = (Vec::new(), Vec::new());
+    for object in objects {
+        let own = object.keys().flat_map(|key| SAMPLES.map(|value| (key, value)));
+        let others = objects.into_iter().filter(|it| *it != object).flat_map(Object::keys);
+        let others = others.chain(["weir/egress-bandwith", "weir/uplink.a", "example.com/a"]);
+        for (key, value) in own.chain(others.map(|key| (key, "10M"))) {
+            let (name, annotations) = (format!("key-{}", items.len()), json!({key: value}));
+            let metadata = json!({"name": name, "annotations": annotations});
+            items.push(match object {
+                Object::Pod => tools_pod(&name, annotations),
+                Object::Namespace => {
+                    json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
+                }
+                Object::Node => json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata}),
+            });
+            let is_no_list = key == "weir/interfaces" && !["", "[]"].contains(&value);
+            let is_wrong = object.is_stray(key) || object.refuses(key, value) || is_no_list;
+            expected.push((name, !is_wrong, format!("{key}: {value:?} on a {object}")));
+        }
+    }
+    let (created, errors) = dry_run(release, &items)?;
+    for (name, is_right, what) in expected {
+        ensure!(created.contains(&format!("/{name} ")) == is_right, "{what} is right: {is_right}");
+    }
+    for said in
+        ["Weir reads no weir/egress-bandwith on a Pod. It reads", "is not high, normal or low"]
+    {
+        ensure!(errors.contains(said), "{errors}");
+    }
+    Ok(())
+}
+
 /// What `kubectl create` prints, and its errors.
-fn dry_run(release: &Release, items: &[Value]) -> Result<(String, String)> {
+pub fn dry_run(release: &Release, items: &[Value]) -> Result<(String, String)> {
     let list = json!({"apiVersion": "v1", "kind": "List", "items": items});
     let mut create = release.command("kubectl");
     create.args(["create", "--dry-run=server", "--validate=false", "-f", "-"]);

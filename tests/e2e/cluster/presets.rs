@@ -1,7 +1,8 @@
 //! Values that the cluster cannot run, rendered.
 
-use std::process::Command;
+use std::{collections::BTreeSet, process::Command};
 
+use weir_api::node_config::NodeConfig;
 use weir_tests::prelude::*;
 
 use crate::packages::packaged;
@@ -56,6 +57,30 @@ fn each_folder_of_namespaces_is_mounted_and_searched() -> Result<()> {
     Ok(())
 }
 
+/// Both list a section's keys when they refuse an unknown one.
+fn the_chart_knows_the_keys_that_the_agent_does() -> Result<()> {
+    let words = |list: &str| {
+        let words = list.split(|c: char| !c.is_ascii_alphanumeric()).filter(|it| !it.is_empty());
+        words
+            .filter(|word| !["one", "of", "or"].contains(word))
+            .map(String::from)
+            .collect::<BTreeSet<_>>()
+    };
+    for section in ["", "limits.", "limits.max.", "link.", "uplinks.a.", "networks.a."] {
+        let config =
+            section.split_terminator('.').rfold(json!({"x": 1}), |inner, key| json!({key: inner}));
+        let agent = NodeConfig::parse(&config.to_string()).err().context(section)?;
+        let agent =
+            agent.split_once("expected").or(agent.split_once("the keys are")).context(section)?.1;
+        let chart = template(&format!("config.{section}x=1")).err().context(section)?.to_string();
+        let chart =
+            chart.rsplit_once(" are ").and_then(|it| it.1.lines().next()).context(section)?;
+        ensure!(words(agent) == words(chart), "the agent has {agent}, and the chart {chart}");
+    }
+    let spelt = "config.Limits.MAX.Egress=5000000000,config.link.egress=Auto,config.mode=Observe";
+    template(&format!("{spelt},config.Limits.default=null,config.link.ingress=1.5Gi")).map(drop)
+}
+
 pub fn render() -> Result<()> {
     for (preset, bin_dir, conflist) in PRESETS {
         let text = template(&format!("preset={preset}"))?;
@@ -76,11 +101,19 @@ pub fn render() -> Result<()> {
     ensure!(text.contains(".+:9999") && !text.contains("9718"), "the alerts miss the port");
     every_container_on_the_node_is_free_of_apparmor()?;
     each_folder_of_namespaces_is_mounted_and_searched()?;
+    the_chart_knows_the_keys_that_the_agent_does()?;
 
     for (values, message) in [
         ("preset=k4s", "use one of"),
         ("cni.bindirs={/a}", "bindirs"),
         ("metrics.alerts.enabeld=true", "enabeld"),
+        ("config.limits.defualt.egress=1G", "config.limits.defualt is unknown"),
+        ("config.limits.max.egress=1g", "config.limits.max.egress: \"1g\" is not a rate"),
+        ("config.limits.max.egress=10m", "is not a rate"),
+        ("config.limits.max=1G", "is not a mapping"),
+        ("config.uplinks.a.link={eth1}", "config.uplinks.a.link is unknown"),
+        ("config.mode=observe,config.Mode=enforce", "are the same key"),
+        ("config.mode=watch", "not one of enforce, observe"),
     ] {
         let error = template(values).err().context(values)?.to_string();
         ensure!(error.matches(message).count() > usize::from(values.contains(message)), "{error}");

@@ -26,15 +26,20 @@ pub struct Release {
 }
 
 impl Release {
-    /// Weir is not installed yet. `peer` has no limit, and the stock plugin shapes `old`.
+    /// The cluster is empty: it has no pods, and Weir is not installed.
     pub fn prepare() -> Result<Self> {
         let mut cluster = Cluster::start()?;
         cluster.start_proxy()?;
         cluster.import_image(&packaged("-image-")?)?;
-        let limited = json!({EGRESS: "10M", INGRESS: "20M"});
-        cluster.run_pods(&[tools_pod("peer", json!({})), tools_pod("old", limited)])?;
         let node = Ns::current("node")?;
+        super::sharing::wire_link(&node)?;
         Ok(Self { cluster, switch: super::bonds::wire_switch(&node)?, node })
+    }
+
+    /// Before Weir is installed. `peer` has no limit, and the stock plugin shapes `old`.
+    pub fn start_first_pods(&self) -> Result<()> {
+        let limited = json!({EGRESS: "10M", INGRESS: "20M"});
+        self.run_pods(&[tools_pod("peer", json!({})), tools_pod("old", limited)]).map(drop)
     }
 
     pub fn into_cluster(self) -> Cluster {
@@ -48,18 +53,28 @@ impl Release {
 
     /// Installs or upgrades the packaged chart. `extra` is added to the usual values.
     pub fn deploy(&self, extra: Value) -> Result<()> {
+        self.deploy_with(extra, json!({})).map(drop)
+    }
+
+    /// The same, with further keys in the node config. Returns what the hooks have said.
+    pub fn deploy_with(&self, extra: Value, config: Value) -> Result<String> {
+        let link = conflist::with(json!({"link": super::sharing::link_config()}), config);
         let values = json!({
-            "config": super::bonds::node_config(),
+            "config": conflist::with(super::bonds::node_config(), link),
             "admissionPolicy": {"enabled": true, "namespaceSelector": {"matchExpressions":
                 [{"key": "unchecked", "operator": "DoesNotExist"}]}},
             "metrics": {"dashboard": {"enabled": true}},
+            "viewers": [{"kind": "User", "name": "viewer"}],
             "startupTaint": STARTUP_TAINT,
         });
         let file = sandbox::scratch("values.json");
         fs::write(&file, conflist::with(values, extra).to_string())?;
-        let chart = packaged(".tgz")?;
-        self.helm(&format!("upgrade --install weir {} -f {}", chart.display(), file.display()))?;
-        Ok(())
+        let mut helm = self.command("helm");
+        helm.args(["upgrade", "--namespace", "kube-system", "--install", "weir"]);
+        let output = helm.arg(packaged(".tgz")?).arg("-f").arg(file).output()?;
+        let said = String::from_utf8([output.stdout, output.stderr].concat())?;
+        ensure!(output.status.success(), "{said}");
+        Ok(said)
     }
 
     pub fn wait_for_rollout(&self) -> Result<()> {

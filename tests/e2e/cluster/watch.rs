@@ -4,6 +4,7 @@
 use std::process::Command;
 
 use weir_api::{
+    node_config::Mode,
     protocol::Request,
     rate::Rate,
     record::Record,
@@ -92,12 +93,14 @@ impl World {
         ensure!(status.contains("observe") && status.contains("  connected, as node"), "{status}");
 
         self.annotate(&node, "weir/mode=watch")?;
-        eventually("the bad value is passed over", || {
-            self.ensure_limit("kept", "10M", LimitSource::Annotation)
+        eventually("the bad value is named", || {
+            let problems = self.node.status()?.problems.join("\n");
+            ensure!(problems.contains("weir/mode: \"watch\""), "{problems}");
+            Ok(())
         })?;
-        let problems = self.node.status()?.problems.join("\n");
-        ensure!(problems.contains("weir/mode: \"watch\""), "{problems}");
-        self.annotate(&node, "weir/mode-")
+        ensure!(self.node.status()?.mode == Mode::Observe, "the last good mode has gone");
+        self.annotate(&node, "weir/mode-")?;
+        eventually("the limit holds", || self.ensure_limit("kept", "10M", LimitSource::Annotation))
     }
 
     fn namespaces_give_defaults_and_exemptions(&self) -> Result<()> {

@@ -11,6 +11,7 @@ pub fn cases() -> Vec<Case> {
         case!(members_are_prepared_and_given_back).host_and_oldest(),
         case!(bad_members_strand_nothing).host_only(),
         case!(members_of_a_dead_pod_are_restored).host_only(),
+        case!(old_versions_need_no_address).host_only(),
         case!(other_modes_use_the_kernels_driver).needs(Need::Bonding),
         case!(uplinks_hold_to_their_allow_lists).host_only(),
     ]
@@ -91,6 +92,11 @@ fn bad_members_strand_nothing() -> Result<()> {
         (json!({"mtu": 2001}), 7, ["mtu: 2001", "nic1"]),
         (json!({"miimon": "fast"}), 7, ["miimon", "fast"]),
         (json!({"mode": "balance-rr", "datapath": "ebpf"}), 7, ["mode", "balance-rr"]),
+        (
+            json!({"mode": "balance-xor", "xmitHashPolicy": "encap3+4", "datapath": "ebpf"}),
+            7,
+            ["xmitHashPolicy", "encap3+4"],
+        ),
         (json!({"primary": "nic7"}), 7, ["primary", "nic7"]),
         (json!({"ipam": no_pool}), 999, ["host-local", "too small"]),
     ];
@@ -142,10 +148,25 @@ fn members_of_a_dead_pod_are_restored() -> Result<()> {
     Ok(())
 }
 
+fn old_versions_need_no_address() -> Result<()> {
+    let (node, _switch) = node_with_members()?;
+    let mut pod = secondary("web")?;
+    for (version, answered) in [("0.1.0", "0.1.0"), ("0.2.0", "0.2.0"), ("", "0.1.0")] {
+        let list = bond().version(version).with(json!({"ipam": null}));
+        let result = node.add(&list, &mut pod)?;
+        ensure!(result == json!({"cniVersion": answered, "dns": {}}), "{result}");
+        ensure!(link(&pod, "net3")?["flags"].to_string().contains("UP"));
+        node.del(&list, &mut pod)?;
+    }
+    Ok(())
+}
+
 fn other_modes_use_the_kernels_driver() -> Result<()> {
     let node = Node::new()?;
     node.install_weir_as("bond")?;
     let (switch, mut pod) = (switch(&node)?, secondary("web")?);
+    // The driver refuses this in balance-tlb, where each member sends under its own.
+    node.ip("link set nic1 address 02:00:00:00:00:10")?;
     let before = Inventory::take(&node, &[&pod])?;
     let backup = json!({
         "datapath": "kernel", "failOverMac": 1, "primary": "nic1", "primaryReselect": "failure",

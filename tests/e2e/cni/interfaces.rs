@@ -15,7 +15,7 @@ pub fn cases() -> Vec<Case> {
         case!(extra_interfaces_are_named_addressed_and_routed).host_only(),
         case!(if_one_fails_all_are_undone).host_only(),
         case!(a_reboot_leaks_no_lease).host_only(),
-        case!(the_api_server_supplies_the_annotation).cluster(),
+        case!(the_api_server_supplies_the_annotation).cluster().needs(Need::Kubernetes),
     ]
 }
 
@@ -86,6 +86,7 @@ fn if_one_fails_all_are_undone() -> Result<()> {
     let plain = json!({"network": "plain"});
     for (rest, code, words) in [
         (json!([{"network": "absent"}]), 7, ["[1].network", "absent"]),
+        (json!([{"network": "storage", "Network": "plain"}]), 7, ["\"network\"", "twice"]),
         (json!([{"network": "storage", "vlan": 3}]), 7, ["unknown key", "vlan"]),
         (json!([{"network": "storage", "egressBandwidth": "9"}]), 7, ["egressBandwidth", "9"]),
         (

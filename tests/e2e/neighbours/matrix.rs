@@ -35,9 +35,10 @@ const COMMON: [Kind; 4] = [Kind::Veth, Kind::Macvlan, Kind::Tun, Kind::Moved];
 
 pub fn cases() -> Vec<Case> {
     let cases = [
-        case!(veth_macvlan_tun_and_a_moved_device),
+        case!(veth_macvlan_tun_and_a_moved_device).host_and_oldest(),
         case!(the_same_without_tcx).host_only(),
         case!(ipvlan_and_wireguard)
+            .host_and_oldest()
             .needs(Need::Ipvlan)
             .needs(Need::WireGuard)
             .needs(Need::Tool("wg")),

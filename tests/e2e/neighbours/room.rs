@@ -278,7 +278,7 @@ fn a_root_qdisc_that_comes_while_weir_changes_its_own_stays() -> Result<()> {
     ns.ip("link add eth0 up type veth")?;
     let netlink = ns.open()?.netlink()?;
     let link = link::by_name(&netlink, "eth0")?.context("no link")?.index;
-    let spec = PacerSpec::Htb { rate: Rate::clamped(1_000_000), burst: millis(10) };
+    let spec = PacerSpec::Htb { rate: Rate::clamped(1_000_000), burst: millis(10), share: None };
     pacer::set(&netlink, link, &Root::Default, class::QDISC, spec)?;
     let Root::Ours(ours) = pacer::root(&netlink, link)? else { bail!("no pacer") };
 

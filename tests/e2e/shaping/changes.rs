@@ -7,7 +7,7 @@ use super::{ensure_held, ensure_not_held};
 
 pub fn cases() -> Vec<Case> {
     vec![
-        case!(a_connection_outlives_every_rate_from_1k_to_1p),
+        case!(a_connection_outlives_every_rate_from_1k_to_1p).host_and_newest(),
         case!(bypass_lifts_limits_with_the_agent_dead).host_and_oldest(),
         case!(the_node_config_applies_as_it_changes).host_only(),
         case!(debug_output_comes_only_when_asked_for).host_and_oldest(),

@@ -52,7 +52,7 @@ fn a_pod_that_goes_round_its_qdisc_is_still_held() -> Result<()> {
 
 /// Sends frames for two seconds, and returns how much of the limit the node's
 /// side of the veth let through. `None` if too little was offered.
-fn send_past_the_qdisc(node: &Node, pod: &Pod) -> Result<Option<f64>> {
+pub fn send_past_the_qdisc(node: &Node, pod: &Pod) -> Result<Option<f64>> {
     const PACKET_QDISC_BYPASS: libc::c_int = 20;
     const ETHER_TYPE: [u8; 2] = [0x88, 0xb5];
     #[derive(Clone)]

@@ -12,7 +12,7 @@ use super::{route, steering::lost};
 pub fn cases() -> Vec<Case> {
     vec![
         case!(video_under_its_limit_keeps_every_frame).host_and_newest(),
-        case!(replies_of_any_size_lose_nothing),
+        case!(replies_of_any_size_lose_nothing).host_and_newest(),
         case!(fifty_senders_that_answer_at_once_lose_nothing).host_only(),
         case!(a_download_keeps_its_rate_beside_a_full_upload).host_and_newest(),
         case!(a_distant_sender_fills_the_limit_with_and_without_ecn).host_only(),

@@ -17,6 +17,7 @@ pub fn cases() -> Vec<Case> {
         case!(ingress_with_no_host_end_is_queued_in_the_pod),
         case!(a_pod_with_no_limit_is_counted_exactly),
         case!(unshaped_subnets_pass_the_limit).host_and_newest(),
+        case!(only_shaped_subnets_are_limited).host_only(),
         case!(a_flow_that_takes_ecn_is_marked).host_only(),
         case!(requests_pass_a_full_queue),
     ]
@@ -145,6 +146,22 @@ fn unshaped_subnets_pass_the_limit() -> Result<()> {
     ensure!(node.metrics()?.of(&pod, "weir_pod_dropped_packets_total", &[])? == 0.0);
     ensure_held(far.to(&pod), 1e6)?;
     ensure_held(pod.to_v6(&near), 1e6)
+}
+
+fn only_shaped_subnets_are_limited() -> Result<()> {
+    let node = Node::start()?;
+    let (near, far) = (node.peer()?, node.peer()?);
+    let list = Conflist::chained()
+        .dual_stack()
+        .with(json!({"shapedSubnets": ["198.19.0.0/24", "fd00:19:1::/64"]}));
+    let mut pod = Pod::new("web")?.ingress("1M").egress("1M");
+    node.add(&list, &mut pod)?;
+    node.stop_agent()?;
+    node.start_agent()?;
+    ensure_held(pod.to(&near), 1e6)?;
+    ensure_held(far.to_v6(&pod), 1e6)?;
+    ensure_not_held(far.to(&pod), 1e6)?;
+    ensure_not_held(pod.to_v6(&near), 1e6)
 }
 
 fn a_flow_that_takes_ecn_is_marked() -> Result<()> {

@@ -140,7 +140,13 @@ fn finds_each_fault_of_a_running_node() -> Result<()> {
     node.ip("link add up0 up type veth peer name up1")?;
     node.ip("link set up1 up")?;
     node.write_config(&config.to_string())?;
-    soon(&[("failed", "ipam", "the network storage")])?;
+    // What the agent warns of for this uplink depends on the kernel.
+    eventually("doctor sees it", || {
+        ensure_finds_by(
+            weirctl("doctor --skip agent"),
+            &[("failed", "ipam", "the network storage")],
+        )
+    })?;
     node.write_config("mode: observe")?;
     soon(&[("warning", "limits", "observe mode")])?;
     node.write_config("{}")?;

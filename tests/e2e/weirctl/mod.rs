@@ -1,6 +1,7 @@
 //! `weirctl`, as an operator and a script use it.
 
 mod doctor;
+mod terminal;
 
 use std::{
     os::unix::process::CommandExt as _,
@@ -15,6 +16,10 @@ pub fn cases() -> Vec<Case> {
         case!(limits_are_set_and_shown_beside_live_rates),
         case!(bypass_works_with_the_agent_hung_or_dead),
         case!(mistakes_get_a_next_step_and_text_stays_text),
+        Case::new(
+            "e2e::weirctl::tables_fit_and_keys_end_top",
+            terminal::tables_fit_and_keys_end_top,
+        ),
     ];
     cases.extend(doctor::cases());
     cases.into_iter().map(Case::host_only).collect()
@@ -78,6 +83,17 @@ fn limits_are_set_and_shown_beside_live_rates() -> Result<()> {
     let frames = node.weirctl("top --count 2 --interval 0.1 --sort-by delay -o json")?;
     let frames = frames.lines().map(serde_json::from_str).collect::<Result<Vec<Value>, _>>()?;
     ensure!(frames.len() == 2 && frames[1]["attachments"][1].is_object(), "{frames:?}");
+    let described = node.weirctl("describe default/web")?;
+    for words in
+        ["5M bit/s, from weirctl set", "20M bit/s, from the pod's annotation", "not held back"]
+    {
+        ensure!(described.contains(words), "{described}");
+    }
+    eventually("describe names the limit as the cause", || {
+        let text = node.weirctl("describe default/web")?;
+        ensure!(text.contains("held by its limit"), "{text}");
+        Ok(())
+    })?;
     traffic.stop()?;
 
     let set = node.weirctl_json("set default/web --interface eth0 --ingress unlimited")?;
@@ -135,6 +151,7 @@ fn mistakes_get_a_next_step_and_text_stays_text() -> Result<()> {
 
     ensure_refused("set default/web --egress 10Mbps", 2, "such as 10M")?;
     ensure_refused("set default/web --egress -1M", 2, "1k to 1P")?;
+    ensure_refused("set default/web --egress 1M --for 30", 2, "such as 30m")?;
     ensure_refused("set default/web", 2, "--egress")?;
     ensure_refused("set default/web --egress 1M", 1, "there is no pod default/web")?;
     ensure_refused("top --interval 0", 2, "0.1 to 3600")?;

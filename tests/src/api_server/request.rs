@@ -55,8 +55,12 @@ impl ApiRequest {
         let (path, query) = target.split_once('?').unwrap_or((target, ""));
         let query: BTreeMap<_, _> = form_urlencoded::parse(query.as_bytes()).into_owned().collect();
         let (namespace, resource, name) = match path.split('/').collect::<Vec<_>>()[..] {
-            ["", "api", "v1", resource] => (None, resource, None),
-            ["", "api", "v1", resource, name] => (None, resource, Some(name)),
+            ["", "api", "v1", resource] | ["", "apis", "weir.cni", "v1alpha1", resource] => {
+                (None, resource, None)
+            }
+            ["", "api", "v1", resource, name] | ["", "api", "v1", resource, name, "status"] => {
+                (None, resource, Some(name))
+            }
             ["", "api", "v1", "namespaces", namespace, resource, ref name @ ..] => {
                 (Some(namespace), resource, name.first().copied())
             }

@@ -11,6 +11,7 @@ pub enum Resource {
     Namespaces,
     Pods,
     Events,
+    TrafficPolicies,
 }
 
 pub struct Change {

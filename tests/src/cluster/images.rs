@@ -16,22 +16,25 @@ use crate::process::{CommandExt, which};
 pub const PAUSE: &str = "localhost/pause:test";
 /// BusyBox and iperf3. It runs an iperf3 server.
 pub const TOOLS: &str = "localhost/tools:test";
+/// Stands in for the public image that the examples name.
+const BUSYBOX: &str = "busybox:stable";
 
-/// The archives of both images, which differ only in their command.
-pub fn create() -> Result<[PathBuf; 2]> {
+/// The archives of the images, which differ only in their command.
+pub fn create() -> Result<[PathBuf; 3]> {
     let root = file("rootfs");
     fs::create_dir_all(root.join("bin"))?;
     fs::create_dir(root.join("tmp"))?;
     for program in ["busybox", "iperf3"] {
         add_program(&root, program)?;
     }
-    for applet in ["sh", "sleep", "ping", "ip", "cat"] {
+    for applet in ["sh", "sleep", "ping", "ip", "cat", "httpd", "truncate", "wget"] {
         symlink("busybox", root.join("bin").join(applet))?;
     }
     tar("-cf layer.tar -C rootfs .")?;
     Ok([
         archive("pause", PAUSE, &["sleep", "2147483647"])?,
         archive("tools", TOOLS, &["iperf3", "--server"])?,
+        archive("busybox", BUSYBOX, &["sh"])?,
     ])
 }
 

@@ -3,11 +3,9 @@
 use anyhow::Result;
 use clap::CommandFactory;
 use clap_complete::Shell;
+use weir_view::output::{self, Format};
 
-use crate::{
-    Cli, Context,
-    output::{self, Format},
-};
+use crate::{Cli, Context};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

@@ -1,22 +1,10 @@
-//! `weirctl list`
-
-use std::{thread, time::Duration};
+//! `weirctl list`, `top` and `describe`, which all show the agent's listing.
 
 use anyhow::Result;
-use weir_api::{
-    protocol::Request,
-    status::{AttachmentStatus, Listing},
-};
+use weir_api::{names::PodName, protocol::Request, status::AttachmentStatus};
+use weir_view::live::{Live, Sample};
 
-use crate::{
-    Context,
-    agent::Agent,
-    live::{self, Live, LiveAttachment},
-    table::Table,
-};
-
-/// Long enough to hold dozens of packets at 1M, and short enough not to bore.
-const SAMPLE: Duration = Duration::from_millis(500);
+use crate::Context;
 
 #[derive(Debug, clap::Args)]
 pub struct Filter {
@@ -26,62 +14,41 @@ pub struct Filter {
 }
 
 impl Filter {
-    pub fn listing(&self, agent: &Agent) -> Result<Listing> {
-        let mut listing: Listing = agent.ask(Request::List)?;
-        if let Some(namespace) = &self.namespace {
-            listing.attachments.retain(|attachment| attachment.namespace == *namespace);
-        }
-        Ok(listing)
+    fn sample(&self, context: &Context) -> Result<Sample> {
+        sample(context, |it| self.namespace.as_ref().is_none_or(|name| it.namespace == *name))
     }
 }
 
-pub fn run(context: &Context, filter: &Filter) -> Result<()> {
-    let before = filter.listing(&context.agent)?;
-    if !before.attachments.is_empty() {
-        thread::sleep(SAMPLE);
-    }
-    let live = Live::between(&before, &filter.listing(&context.agent)?);
-    context.out.show(&live, || {
-        if live.attachments.is_empty() {
-            context.out.note("No pod interfaces found.");
-            return Vec::new();
-        }
-        lines(&live)
-    })
+#[derive(Debug, clap::Args)]
+pub struct TopArgs {
+    #[command(flatten)]
+    filter: Filter,
+    #[command(flatten)]
+    top: weir_view::top::Args,
 }
 
-fn lines(live: &Live) -> Vec<String> {
-    let mut table = Table::new([
-        "POD",
-        "INTERFACE",
-        "KIND",
-        "INGRESS(bit/s)",
-        "LIMIT",
-        "EGRESS(bit/s)",
-        "LIMIT",
-        "SOURCE",
-        "NOTE",
-    ]);
-    for LiveAttachment { status, rates } in &live.attachments {
-        table.row([
-            status.pod_name().to_string(),
-            status.interface.to_string(),
-            status.kind.clone(),
-            rates.ingress.bits.to_string(),
-            live::limit_cell(&status.ingress),
-            rates.egress.bits.to_string(),
-            live::limit_cell(&status.egress),
-            sources(status),
-            live::remarks(status).join("; "),
-        ]);
-    }
-    table.lines()
+#[derive(Debug, clap::Args)]
+pub struct DescribeArgs {
+    /// The pod, as `weirctl list` names it
+    #[arg(value_name = "NAMESPACE/POD")]
+    pod: PodName,
 }
 
-/// Ingress first, if the two differ.
-fn sources(status: &AttachmentStatus) -> String {
-    let sources = [status.ingress.source, status.egress.source];
-    let mut names: Vec<_> = sources.iter().flatten().map(ToString::to_string).collect();
-    names.dedup();
-    names.join(",")
+fn sample(context: &Context, is_wanted: impl Fn(&AttachmentStatus) -> bool) -> Result<Sample> {
+    let mut sample = Sample::of_this_node(context.agent.ask(Request::List)?);
+    sample.retain(is_wanted);
+    Ok(sample)
+}
+
+pub fn list(context: &Context, filter: &Filter) -> Result<()> {
+    weir_view::list::show(&context.out, &Live::measure(|| filter.sample(context))?)
+}
+
+pub fn top(context: &Context, args: &TopArgs) -> Result<()> {
+    weir_view::top::run(&context.out, &args.top, || args.filter.sample(context))
+}
+
+pub fn describe(context: &Context, DescribeArgs { pod }: &DescribeArgs) -> Result<()> {
+    let live = Live::measure(|| sample(context, |it| it.pod_name() == *pod))?;
+    weir_view::describe::show(&context.out, pod, &live)
 }

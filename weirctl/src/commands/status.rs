@@ -43,7 +43,11 @@ fn lines(status: &NodeStatus) -> Vec<String> {
         ("Interfaces:", format!("{}, {} with a limit", status.attachments, status.limited)),
         ("Problems:", problems),
     ];
-    (facts.iter().map(|(name, value)| format!("{name:13}{value}")))
-        .chain(status.problems.iter().map(|problem| format!("  - {problem}")))
-        .collect()
+    let mut lines: Vec<_> = facts.iter().map(|(name, value)| format!("{name:13}{value}")).collect();
+    lines.extend(status.problems.iter().map(|problem| format!("  - {problem}")));
+    if !status.warnings.is_empty() {
+        lines.push(format!("{:13}{}", "Warnings:", status.warnings.len()));
+        lines.extend(status.warnings.iter().map(|warning| format!("  - {warning}")));
+    }
+    lines
 }

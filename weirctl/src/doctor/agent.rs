@@ -5,7 +5,7 @@ use weir_api::{
     status::KubernetesStatus,
 };
 
-use super::{Evidence, Finding};
+use super::{Evidence, Finding, sharing};
 
 pub fn health(evidence: &Evidence) -> Vec<Finding> {
     let status = match &evidence.status {
@@ -16,14 +16,21 @@ pub fn health(evidence: &Evidence) -> Vec<Finding> {
             return vec![Finding::failed(error, remedy)];
         }
     };
-    // The other checks report on limits and on the API server, with better remedies.
+    // The other checks report on limits, on sharing and on the API server, with better remedies.
     let is_for_this_check = |condition: &&Condition| {
-        condition.reason.effect().is_none() && condition.reason != Reason::ApiServerUnreachable
+        condition.reason.effect().is_none()
+            && condition.reason != Reason::ApiServerUnreachable
+            && !sharing::REASONS.contains(&condition.reason)
     };
     let mut findings = Vec::new();
     for condition in status.conditions.iter().filter(is_for_this_check) {
-        findings.push(Finding::failed(condition, remedy(condition.reason)));
+        let remedy = remedy(condition.reason);
+        findings.push(match condition.reason {
+            Reason::CapLifted | Reason::UnknownAnnotation => Finding::warning(condition, remedy),
+            _ => Finding::failed(condition, remedy),
+        });
     }
+    findings.extend(status.warnings.iter().map(|it| Finding::warning(it, remedy(it.reason))));
     // An older agent gives no reasons.
     if status.conditions.is_empty() {
         findings
@@ -42,7 +49,17 @@ pub fn health(evidence: &Evidence) -> Vec<Finding> {
 const fn remedy(reason: Reason) -> &'static str {
     match reason {
         Reason::DamagedRecord | Reason::MissingRecord => "Restart the pod that the record was for.",
+        Reason::CapLifted => "Run `weirctl unset` on the pod when it no longer needs that.",
         Reason::BondFailed => "Read the agent's log, and restart the pod.",
+        Reason::NoSpareLink => {
+            "Mend, undrain or add a link. `weirctl bonds` shows each one's state."
+        }
+        Reason::FailoverNeedsAgent => {
+            "Keep the agent's restarts short, or remove the cause that it names."
+        }
+        Reason::BondSettingRefused => {
+            "Change the links first, or ask for the setting in the network's config."
+        }
         _ => "Correct what it names; the agent notices by itself.",
     }
 }

@@ -11,6 +11,7 @@ use weir_api::{
     json::{MAX_DEPTH, Object},
     node_config::{LastGood, Mode, NodeConfig},
     paths::{BpfDir, DEFAULT_STATE_DIR},
+    pool_status::{PoolListing, PoolStatus},
     protocol::Request,
     record::Record,
     status::{AttachmentStatus, Listing, NodeStatus},
@@ -27,6 +28,7 @@ pub struct Evidence {
     pub status: Result<NodeStatus, ClientError>,
     /// Empty if the agent does not answer.
     pub attachments: Vec<AttachmentStatus>,
+    pub pools: Vec<PoolStatus>,
     pub records: Vec<Record>,
     /// The last that the agent accepted.
     pub config: NodeConfig,
@@ -42,6 +44,7 @@ impl Evidence {
         let run_dir = &agent.run_dir;
         let status = client::call::<NodeStatus>(run_dir, Request::Status, STATUS_TIMEOUT);
         let listing = status.is_ok().then(|| agent.ask::<Listing>(Request::List).ok()).flatten();
+        let pools = status.is_ok().then(|| agent.ask::<PoolListing>(Request::Pools).ok()).flatten();
         let ids = run_dir.record_ids().unwrap_or_default();
         let last_good = store::load::<LastGood>(&run_dir.last_good_config()).ok().flatten();
 
@@ -52,6 +55,7 @@ impl Evidence {
         };
         Self {
             attachments: listing.map(|listing| listing.attachments).unwrap_or_default(),
+            pools: pools.map(|listing| listing.pools).unwrap_or_default(),
             records: ids.into_iter().filter_map(|id| run_dir.load_record(id).ok()?).collect(),
             config: last_good
                 .and_then(|last| NodeConfig::parse(&last.text).ok())

@@ -15,9 +15,9 @@ use weir_net::{
     netlink::Netlink,
     tc::filter::{self, Filter, TcAttachType},
 };
+use weir_view::live;
 
 use super::{Evidence, Finding};
-use crate::live;
 
 pub fn enforced(evidence: &Evidence) -> Vec<Finding> {
     let bypass = match &evidence.status {

@@ -14,7 +14,7 @@ use anyhow::{Result, bail, ensure};
 use super::tree::Tree;
 use crate::{
     ebpf::Toolchain,
-    rig::{PROGRAMS, Profile},
+    rig::{KUBECTL_PLUGIN, PROGRAMS, Profile},
     setup::apt,
     shell::{Run, root, step, target_dir},
 };
@@ -81,7 +81,11 @@ impl Binaries {
             let headers = readelf.arg("--program-headers").arg(dir.join(program)).text()?;
             ensure!(!headers.contains("INTERP"), "{program} is linked dynamically");
         }
-        Ok(Self { arch, gzip: if profile == Profile::Release { 6 } else { 1 }, dir })
+        Ok(Self { arch, gzip: if profile == Profile::Dev { 1 } else { 6 }, dir })
+    }
+
+    pub fn copy_kubectl_plugin_into(&self, tree: &Tree, dir: &str) -> Result<()> {
+        tree.copy(&self.dir.join(KUBECTL_PLUGIN), &format!("{dir}/{KUBECTL_PLUGIN}"))
     }
 
     pub fn copy_into(&self, tree: &Tree, dir: &str) -> Result<()> {

@@ -78,6 +78,7 @@ fn tarball(binaries: &Binaries, out: &Path) -> Result<PathBuf> {
     let name = format!("weir-{VERSION}-linux-{}", binaries.arch);
     let tree = Tree::new()?;
     binaries.copy_into(&tree, &name)?;
+    binaries.copy_kubectl_plugin_into(&tree, &name)?;
     tree.copy(&root().join("deploy/systemd"), &format!("{name}/systemd"))?;
     tree.copy(&root().join("docs"), &format!("{name}/docs"))?;
     tree.copy_licences(&name)?;

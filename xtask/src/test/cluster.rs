@@ -19,10 +19,16 @@ const KUBERNETES: [&str; 5] = [
     "etcd",
 ];
 
+/// The folder of Kubernetes' programs, etcd and Helm.
+pub fn kubernetes() -> Result<PathBuf> {
+    Ok(conda::environment("kubernetes", &KUBERNETES)?.join("bin"))
+}
+
 /// Gets the cluster's programs, and returns a `PATH` that has them first.
+/// Without a client for conda-forge it lacks those of [`kubernetes`].
 pub fn tools() -> Result<String> {
-    apt::install(&["iperf3", "libseccomp2", "openssl"])?;
-    let mut dirs = vec![conda::environment("kubernetes", &KUBERNETES)?.join("bin")];
+    apt::install(&["curl", "iperf3", "libseccomp2", "openssl"])?;
+    let mut dirs = Vec::from_iter(conda::optional(kubernetes())?);
     // Unpacked and not installed: containerd would start a service, and may
     // conflict with Docker's.
     let runtime = cache::entry("containerd", "1", |dir| {

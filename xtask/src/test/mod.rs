@@ -2,6 +2,8 @@
 //! each kernel.
 
 pub mod cluster;
+mod deny;
+mod missing;
 mod tally;
 
 use std::{
@@ -19,7 +21,7 @@ use tally::Tally;
 use crate::{
     ebpf,
     rig::{Machine, Profile, STAGE},
-    setup,
+    setup::{self, conda},
     shell::{Run, at_lowest_priority, cargo, git, step, target_dir},
     vm::{Kernel, StaleBreakpoint, Vm},
 };
@@ -48,7 +50,7 @@ const SEED: &str = "PROPTEST_RNG_SEED";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Stage {
-    /// rustfmt, clippy, and the committed eBPF object against its sources
+    /// rustfmt, clippy, cargo-deny, and the committed eBPF object against its sources
     Lints,
     Unit,
     /// End to end, on this machine's kernel
@@ -109,8 +111,12 @@ impl Stage {
 pub fn set_up() -> Result<()> {
     setup::rig()?;
     setup::previous::programs()?;
-    ebpf::set_up()?;
-    Stage::value_variants().iter().try_for_each(|stage| stage.prepare().map(drop))
+    conda::optional(ebpf::set_up())?;
+    for stage in Stage::value_variants() {
+        stage.prepare()?;
+    }
+    // Last, since it fails on a machine with no client for conda-forge.
+    deny::program().map(drop)
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
@@ -133,7 +139,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     for &stage in &stages {
         let (start, failures) = (Instant::now(), tally.failures().len());
         let outcome = match stage {
-            Stage::Lints => lints(),
+            Stage::Lints => lints(&mut tally),
             Stage::Unit => unit_tests(args, &mut tally),
             _ => {
                 let built = harness.take().map_or_else(|| profile.build("weir-e2e"), Ok)?;
@@ -155,10 +161,16 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     if args.on.is_empty() {
         tally.fail_cases_that_never_ran();
     }
+    if env::var("CI").is_ok_and(|value| value == "true") {
+        tally.fail_missing_tools();
+    }
     ensure!(!tally.is_empty() || stages == [Stage::Lints], "no test matches");
     step(format_args!("Took: {}", times.join(", ")));
     if let Some(restarts) = tally.restarts() {
         println!("{restarts}");
+    }
+    for line in tally.missing_tools().lines() {
+        println!("{line}");
     }
     for failure in tally.failures() {
         println!("FAILED: {failure}");
@@ -185,14 +197,20 @@ fn compile_ahead() {
     }
 }
 
-fn lints() -> Result<()> {
+fn lints(tally: &mut Tally) -> Result<()> {
     step("Lints");
     cargo("fmt --all --check").run()?;
     cargo("fmt --check --manifest-path dataplane-ebpf/Cargo.toml").run()?;
     cargo(CLIPPY).run()?;
     cargo("fmt --check --manifest-path fuzz/Cargo.toml").run()?;
     cargo(CLIPPY_OF_FUZZ).run()?;
-    ebpf::run(&ebpf::Args { check: true })?;
+    if conda::optional(deny::check())?.is_none() {
+        tally.skip_for_lack_of("cargo-deny", "the check of licences, sources and duplicates");
+    }
+    if conda::optional(ebpf::run(&ebpf::Args { check: true }))?.is_none() {
+        tally.skip_for_lack_of("rust-src", "the lints of the kernel programs");
+        return Ok(());
+    }
     ebpf::clippy()
 }
 

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::missing::MissingTools;
+
 #[derive(Debug, Default)]
 pub struct Tally {
     passed: usize,
@@ -10,6 +12,7 @@ pub struct Tally {
     seen: BTreeSet<String>,
     ran: BTreeSet<String>,
     may_skip: BTreeSet<String>,
+    missing_tools: MissingTools,
     /// How often each stage started again.
     restarts: BTreeMap<String, usize>,
 }
@@ -28,13 +31,34 @@ impl Tally {
     /// Takes a line of the harness's report: `OUTCOME SECONDS NAME`.
     pub fn case(&mut self, stage: &str, line: &str) {
         let name = line.rsplit(' ').next().unwrap_or_default().to_owned();
+        let outcome = line.split(' ').next().unwrap_or_default();
         self.seen.insert(name.clone());
-        match line.split(' ').next() {
-            Some("skipped") => return self.skipped += 1,
-            Some("passed") => self.passed += 1,
+        if let Some(tool) = outcome.strip_prefix("needs:") {
+            return self.skip_for_lack_of(tool, &name);
+        }
+        match outcome {
+            "skipped" => return self.skipped += 1,
+            "passed" => self.passed += 1,
             _ => self.fail(format!("{name} ({stage})")),
         }
         self.ran.insert(name);
+    }
+
+    /// Counts a case or a lint that cannot run without `tool`.
+    pub fn skip_for_lack_of(&mut self, tool: &str, name: &str) {
+        self.skipped += 1;
+        self.allow_skipping(&[name]);
+        self.missing_tools.add(tool, name);
+    }
+
+    pub fn missing_tools(&self) -> &MissingTools {
+        &self.missing_tools
+    }
+
+    pub fn fail_missing_tools(&mut self) {
+        for tool in self.missing_tools.tools() {
+            self.failures.push(format!("{tool} is missing, which CI=true does not allow"));
+        }
     }
 
     pub fn fail(&mut self, what: String) {
@@ -106,6 +130,30 @@ mod tests {
         }
         tally.fail_cases_that_never_ran();
         assert_eq!(tally.failures(), ["x::broken (host)", "x::never ran on no kernel"]);
+    }
+
+    #[test]
+    fn a_missing_tool_fails_only_in_ci() {
+        let mut tally = Tally::default();
+        tally.case("host", "needs:cnitool 0.0 x::client");
+        tally.case("6.1", "skipped 0.0 x::client");
+        tally.skip_for_lack_of("cargo-deny", "a lint");
+        tally.fail_cases_that_never_ran();
+        assert_eq!(tally.summary(), "0 passed, 0 failed, 3 skipped");
+        assert!(tally.missing_tools().lines().contains(&"    x::client".to_owned()));
+
+        tally.fail_missing_tools();
+        assert_eq!(tally.summary(), "0 passed, 2 failed, 3 skipped");
+        assert!(tally.failures()[1].starts_with("cnitool is missing"));
+    }
+
+    #[test]
+    fn a_kernel_that_lacks_a_feature_lacks_no_tool() {
+        let mut tally = Tally::default();
+        tally.case("host", "skipped 0.0 x::fq");
+        tally.fail_missing_tools();
+        assert_eq!(tally.summary(), "0 passed, 0 failed, 1 skipped");
+        assert!(tally.missing_tools().lines().is_empty());
     }
 
     #[test]

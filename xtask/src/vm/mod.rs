@@ -60,6 +60,14 @@ pub enum Nics {
     Hubs,
 }
 
+/// What a machine's clock goes by.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Clock {
+    Real,
+    /// A nanosecond for each instruction of its one CPU, so that it sees no stall of the emulator.
+    Instructions,
+}
+
 #[derive(clap::Args)]
 pub struct Args {
     kernel: Kernel,
@@ -77,17 +85,18 @@ pub struct Vm {
     kernel: Kernel,
     dir: PathBuf,
     nics: Nics,
+    clock: Clock,
 }
 
 impl Vm {
     pub fn prepare(kernel: Kernel) -> Result<Self> {
         ensure!(env::consts::ARCH == "x86_64", "the virtual machines need an x86-64 host");
         apt::install(&["busybox-static", "kmod", "qemu-system-x86"])?;
-        Ok(Self { kernel, dir: kernel::fetch(kernel)?, nics: Nics::None })
+        Ok(Self { kernel, dir: kernel::fetch(kernel)?, nics: Nics::None, clock: Clock::Real })
     }
 
-    pub fn with(self, nics: Nics) -> Self {
-        Self { nics, ..self }
+    pub fn with(self, nics: Nics, clock: Clock) -> Self {
+        Self { nics, clock, ..self }
     }
 
     /// Boots, runs `command` with `vars` set, and returns its exit status. It
@@ -103,7 +112,7 @@ impl Vm {
 
         let mut qemu = Command::new("setpriv");
         qemu.args(["--pdeathsig", "KILL", QEMU]);
-        self.machine(&mut qemu, self.has_kvm()?);
+        self.machine(&mut qemu, self.clock == Clock::Real && self.has_kvm()?);
         qemu.arg("-initrd").arg(self.dir.join("initrd"));
         if self.nics == Nics::Hubs {
             hubs::add_to(&mut qemu);
@@ -147,9 +156,16 @@ impl Vm {
     }
 
     fn machine(&self, qemu: &mut Command, kvm: bool) {
-        let (accel, cpu) = if kvm { ("kvm", "host") } else { ("tcg,thread=multi", "max") };
+        let (accel, cpu, cpus) = match self.clock {
+            _ if kvm => ("kvm", "host", "2"),
+            Clock::Real => ("tcg,thread=multi", "max", "2"),
+            Clock::Instructions => {
+                qemu.args(["-icount", "shift=0,sleep=off"]);
+                ("tcg,thread=single", "max", "1")
+            }
+        };
         let extra = if self.nics == Nics::Hubs { hubs::KERNEL_OPTION } else { "" };
-        qemu.args(["-accel", accel, "-cpu", cpu, "-smp", "2", "-m", "2048", "-no-reboot"])
+        qemu.args(["-accel", accel, "-cpu", cpu, "-smp", cpus, "-m", "2048", "-no-reboot"])
             .args(["-nodefaults", "-nic", "none", "-display", "none"])
             // On a busy host the check of the timer fails, and the kernel panics.
             .arg("-append")

@@ -245,3 +245,23 @@ fn one_hook_that_is_there_anyway_steers_if_there_is_one() {
     let (flag, _, reasons) = steering(None, failing(Resource::WindowTable, Reason::ApplyFailed));
     assert_eq!((flag, reasons), (none, vec![(Reason::NoSteering, Some(Direction::Ingress))]));
 }
+
+#[test]
+fn a_pool_shapes_without_a_limit_and_only_a_budget_cuts_packets() {
+    let pooled = |link, budget| {
+        let mut pooling = Pooling { link: Some(PoolName::Node), ..Pooling::default() };
+        pooling.capacities.egress = [link, budget].map(Rate::new);
+        Desired::new(&plan(None, None), &Observed { pooling, ..veth() }).unwrap()
+    };
+    let on_link = pooled(50_000_000, 0);
+    assert_eq!(on_link.entry.flags, Flags::HOST_IN | Flags::EGRESS_LINK | Flags::EGRESS_POOLS_ONLY);
+    assert!(
+        on_link.resources.contains(&Resource::Pacer(PodEnd)) && on_link.gso_segments() > 65_535
+    );
+    assert!(!on_link.resources.contains(&Resource::Pacer(HostEnd)));
+    assert_eq!(pooled(50_000_000, 10_000_000).gso_segments(), 2);
+
+    let left =
+        Desired::new(&plan(None, None), &Observed { entry: on_link.entry, ..veth() }).unwrap();
+    assert!(left.drain_time.is_some() && left.entry.flags == Flags::HOST_IN);
+}

@@ -10,10 +10,7 @@ use weir_api::{bond::MacPolicy, names::Mac};
 use weir_dataplane::{bond::Bond, maps::Slot};
 
 use crate::bond::{
-    announce_set::Interface,
-    frames::{FrameBuilder, vlan_tag},
-    port::BondPort,
-    spec::BondSpec,
+    announce_set::Announcement, frames::FrameBuilder, port::BondPort, spec::BondSpec,
 };
 
 /// The kernel's bond repeats at its monitor's interval, which is mostly this.
@@ -24,12 +21,6 @@ pub struct BondContext<'a> {
     pub bond: &'a Bond,
     pub spec: &'a BondSpec,
     pub ports: &'a BTreeMap<Slot, Arc<BondPort>>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Announcement {
-    Addresses,
-    Rarp,
 }
 
 /// The announcements that are still to come.
@@ -92,15 +83,8 @@ fn send_announcements(context: &BondContext<'_>, port: &BondPort, kind: Announce
     // The pod's interface may not have its new address yet.
     let follows = context.spec.policy == Some(MacPolicy::Active);
     let Some(mac) = (if follows { member.link.mac } else { announce_set.mac }) else { return };
-    for Interface { mac: own, tags, addresses, is_router, .. } in &announce_set.interfaces {
-        let tags: Vec<_> = vlan_tag(port.vlan()).into_iter().chain(tags.clone()).collect();
-        let sender = FrameBuilder { mac: own.unwrap_or(mac), tags: &tags };
-        let send = |frame: Vec<u8>| context.spec.socket.send(member.link.index, &frame);
-        if kind == Announcement::Rarp || addresses.is_empty() {
-            send(sender.rarp());
-        } else {
-            addresses.iter().for_each(|net| send(sender.announcement(net.addr(), *is_router)));
-        }
+    for frame in announce_set.frames(mac, port.vlan(), kind) {
+        context.spec.socket.send(member.link.index, &frame);
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, atomic::AtomicBool, mpsc};
 use anyhow::{Context, Result};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use weir_dataplane::{
-    bond::{BondId, MemberIndex},
+    bond::{BondId, MemberIndex, MemberMask},
     maps::Slot,
 };
 use weir_net::{link::IfIndex, watch::LinkWatcher};
@@ -25,6 +25,8 @@ pub enum MonitorCommand {
     Announce(BondId, Slot),
     /// To a member, or else to the best standby. The reply says whether it could take over.
     Switch(BondId, Option<MemberIndex>, mpsc::Sender<bool>),
+    /// Replaces the drained members. The reply comes once traffic has moved.
+    Drain(BondId, MemberMask, mpsc::Sender<()>),
     /// The tracing programs report lost carriers from now on.
     StopPolling,
 }

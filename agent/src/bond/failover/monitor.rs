@@ -150,6 +150,12 @@ impl Monitor {
             MonitorCommand::Switch(id, to, reply) => {
                 let _ = reply.send(self.bonds.get_mut(&id).is_some_and(|bond| bond.switch(to)));
             }
+            MonitorCommand::Drain(id, drained, reply) => {
+                if let Some(bond) = self.bonds.get_mut(&id) {
+                    bond.drain(drained);
+                }
+                let _ = reply.send(());
+            }
             MonitorCommand::StopPolling => self.next_poll = None,
         }
     }

@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Instant};
 use weir_api::names::Mac;
 use weir_bpf::monotonic_nanos;
 use weir_dataplane::{
-    bond::{ActiveState, Bond, FailoverReason, MacAddr, MemberIndex, MemberMask},
+    bond::{ActiveState, Bond, FailoverReason, MacAddr, MemberIndex, MemberMask, MemberOrder},
     maps::Slot,
 };
 use weir_net::{link::IfIndex, watch::LinkEvent};
@@ -71,12 +71,16 @@ impl RunningBond {
         }
         self.selector.rules = self.spec.rules();
         self.is_polled = self.spec.needs_poll();
-        self.bond.primary.set(MemberMask::from_iter(self.spec.primary).0.into());
+        self.bond.primary.set(MemberMask::from_iter(self.selector.rules.primary).0.into());
+        self.bond.drained.set(self.spec.drained.0.into());
+        self.bond.order.set(self.spec.names.iter().map(|it| it.index).collect::<MemberOrder>().0);
         let targets = self.spec.options.arp_ip_target.iter().map(|target| target.to_bits().into());
         for (word, target) in self.bond.targets.iter().zip(targets.chain(std::iter::repeat(0))) {
             word.set(target);
         }
         self.bond.flags.set(self.spec.flags().bits());
+        // A new uplink need not wait for the flooder to say so.
+        self.bond.agent_seen_nanos.set(monotonic_nanos().unwrap_or_default());
         let is_active_replaced = self.bond.state().active().is_some_and(|member_index| {
             let stored = self.bond.member(member_index).ifindex.get();
             self.link(member_index).is_some_and(|index| u64::from(index.0) != stored)
@@ -89,6 +93,13 @@ impl RunningBond {
         added
     }
 
+    pub fn drain(&mut self, drained: MemberMask) {
+        self.spec.drained = drained;
+        self.selector.rules = self.spec.rules();
+        self.bond.drained.set(drained.0.into());
+        self.evaluate();
+    }
+
     /// A new bond starts on its first link, and waits out no `updelay`.
     fn start(&mut self) {
         if self.bond.state() != ActiveState::default() {
@@ -98,7 +109,7 @@ impl RunningBond {
         let up: MemberMask =
             self.spec.present().filter(|it| has_carrier(it.1)).map(|it| it.0).collect();
         self.store_members();
-        let first = up.pick(self.spec.primary.into_iter().collect());
+        let first = up.avoiding(self.spec.drained).pick(self.spec.primary.into_iter().collect());
         let state = ActiveState::default().with_health(up, up);
         self.commit(ActiveState::default(), state.switched(first, FailoverReason::Carrier));
     }
@@ -168,9 +179,9 @@ impl RunningBond {
 
     /// Standbys can wait: every evaluation reads them all.
     pub fn poll(&mut self) {
-        let active = self.bond.state().active();
+        let watched = self.bond.in_use().or(MemberMask::ALL);
         let has_changed = (self.spec.present())
-            .filter(|(member_index, _)| active.is_none_or(|active| active == *member_index))
+            .filter(|(member_index, _)| watched.has(*member_index))
             .any(|(member_index, member)| member.sample() != self.samples[member_index.get()]);
         if has_changed {
             self.evaluate();

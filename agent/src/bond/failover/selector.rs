@@ -9,7 +9,10 @@ mod tests;
 
 use std::time::{Duration, Instant};
 
-use weir_api::{bond::PrimaryReselect, bond_status::Speed};
+use weir_api::{
+    bond::{BondMode, PrimaryReselect},
+    bond_status::Speed,
+};
 use weir_dataplane::bond::{ActiveState, FailoverReason, MAX_MEMBERS, MemberIndex, MemberMask};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -20,6 +23,8 @@ pub struct Rules {
     pub downdelay: Duration,
     /// How many probes in a row a member may miss. `None` without probes.
     pub missed_max: Option<u8>,
+    pub drained: MemberMask,
+    pub mode: BondMode,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -59,6 +64,8 @@ struct Health {
 pub struct Selector {
     pub rules: Rules,
     members: [Health; MAX_MEMBERS],
+    /// What was drained at the last decision.
+    drained: Option<MemberMask>,
 }
 
 impl Sample {
@@ -101,32 +108,67 @@ impl Selector {
             members(&|member_index| samples[member_index.get()].has_carrier());
         let usable =
             members(&|member_index| carrier.has(member_index) && !self.is_dead(member_index));
-        let ready =
+        let mut ready =
             members(&|member_index| usable.has(member_index) && self.is_settled(member_index));
-        let primary = self.rules.primary.into_iter().collect();
-        let best = ready.or(usable).or(carrier).pick(primary);
+        if self.rules.mode == BondMode::BalanceXor {
+            // Each member keeps its flows for as long as an active one would.
+            ready = members(&|it| {
+                ready.has(it)
+                    || (current.ready().has(it) && (usable.has(it) || self.is_glitching(it)))
+            });
+        }
+        let were_drained = self.drained.replace(self.rules.drained).unwrap_or(self.rules.drained);
+        let new =
+            self.choose_active(current, current.with_health(carrier, ready), usable, were_drained);
+        if self.rules.mode == BondMode::ActiveBackup || new.switches() != current.switches() {
+            return new;
+        }
+        let left = current.in_use(were_drained).without(new.in_use(self.rules.drained));
+        match left.pick(MemberMask::NONE) {
+            None => new,
+            Some(left) if ready.has(left) => new.left(left, FailoverReason::Drain),
+            Some(left) if carrier.has(left) => new.left(left, FailoverReason::Probe),
+            Some(left) => new.left(left, FailoverReason::Carrier),
+        }
+    }
 
-        let new = current.with_health(carrier, ready);
+    /// `new` is `current` with the members' health as it is now.
+    fn choose_active(
+        &self,
+        current: ActiveState,
+        new: ActiveState,
+        usable: MemberMask,
+        were_drained: MemberMask,
+    ) -> ActiveState {
+        let Rules { primary, drained, .. } = self.rules;
+        let candidates = new.ready().or(usable).or(new.carrier()).avoiding(drained);
+        let best = candidates.pick(primary.into_iter().collect());
         let Some(active) = current.active() else {
             return new.switched(best, FailoverReason::Carrier);
         };
-        if !carrier.has(active) {
-            let is_glitch = samples[active.get()].carrier == Carrier::Lost
-                && self.members[active.get()].changed.is_some();
-            return if is_glitch { new } else { new.switched(best, FailoverReason::Carrier) };
+        if !new.carrier().has(active) {
+            let is_kept = self.is_glitching(active) && !drained.has(active);
+            return if is_kept { new } else { new.switched(best, FailoverReason::Carrier) };
         }
         if !usable.has(active) && usable != MemberMask::NONE {
             return new.switched(best, FailoverReason::Probe);
         }
-        match self.rules.primary.filter(|primary| ready.has(*primary)) {
+        let preferred = new.ready().without(drained);
+        if drained.has(active) && preferred != MemberMask::NONE {
+            return new.switched(best, FailoverReason::Drain);
+        }
+        match primary.filter(|primary| preferred.has(*primary)) {
             // An operator's choice stands until the primary has been away.
             Some(primary)
                 if current.reason() == FailoverReason::Manual && current.ready().has(primary) =>
             {
                 new
             }
-            Some(primary) if self.outranks(samples[primary.get()], samples[active.get()]) => {
-                new.switched(Some(primary), FailoverReason::Primary)
+            Some(primary) if self.outranks(primary, active) => {
+                let is_undrained = were_drained.has(primary);
+                let reason =
+                    if is_undrained { FailoverReason::Drain } else { FailoverReason::Primary };
+                new.switched(Some(primary), reason)
             }
             _ => new,
         }
@@ -136,9 +178,10 @@ impl Selector {
     /// traffic. `current` must be fresh from [`Self::decide`].
     pub fn switch(&self, current: ActiveState, to: Option<MemberIndex>) -> Option<ActiveState> {
         let standbys = current.ready().without(current.active().into_iter().collect());
+        let standbys = standbys.without(self.rules.drained);
         let to = to.or_else(|| standbys.pick(self.rules.primary.into_iter().collect()))?;
         let sample = self.members[to.get()].last?;
-        (sample.carrier == Carrier::On && !self.is_dead(to))
+        (sample.carrier == Carrier::On && !self.is_dead(to) && !self.rules.drained.has(to))
             .then(|| current.switched(Some(to), FailoverReason::Manual))
     }
 
@@ -155,7 +198,8 @@ impl Selector {
                     (last.has_carrier(), last.changes) != (sample.has_carrier(), sample.changes)
                 }
                 // An earlier agent's verdict stands.
-                None => sample.has_carrier() != current.ready().has(member_index),
+                None if sample.has_carrier() => !current.ready().has(member_index),
+                None => current.ready().has(member_index) && current.carrier().has(member_index),
             };
             if has_changed {
                 member.changed = Some(now);
@@ -182,10 +226,18 @@ impl Selector {
             && !(member.is_untried && self.rules.missed_max.is_some())
     }
 
-    fn outranks(&self, primary: Sample, active: Sample) -> bool {
+    /// Whether it has lost carrier, and `downdelay` has yet to pass.
+    fn is_glitching(&self, member_index: MemberIndex) -> bool {
+        let member = &self.members[member_index.get()];
+        member.last.is_some_and(|sample| sample.carrier == Carrier::Lost)
+            && member.changed.is_some()
+    }
+
+    fn outranks(&self, primary: MemberIndex, active: MemberIndex) -> bool {
+        let speed = |member_index: MemberIndex| self.members[member_index.get()].last?.speed;
         match self.rules.reselect {
             PrimaryReselect::Always => true,
-            PrimaryReselect::Better => primary.speed > active.speed,
+            PrimaryReselect::Better => speed(primary) > speed(active),
             PrimaryReselect::Failure => false,
         }
     }

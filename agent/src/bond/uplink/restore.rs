@@ -49,6 +49,6 @@ pub fn restore_uplinks(dir: &BpfDir) -> Result<()> {
     if !dir.map(BONDS).exists() {
         return Ok(());
     }
-    let (arrays, host) = (MmapArrays::open(dir)?, &Netlink::open()?);
-    arrays.uplinks().map(|(id, _)| restore_links(host, arrays.bond(id))).fold(Ok(()), Result::and)
+    let (bonds, host) = (MmapArrays::uplink_bonds(dir)?, &Netlink::open()?);
+    bonds.iter().map(|bond| restore_links(host, bond)).fold(Ok(()), Result::and)
 }

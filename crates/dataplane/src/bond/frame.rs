@@ -4,11 +4,12 @@ use bytemuck::{Pod, Zeroable};
 
 use super::BondDropReason;
 
-pub(super) const ARP: u16 = 0x0806;
+pub const ARP: u16 = 0x0806;
+pub(super) const IPV4: u16 = 0x0800;
 pub(super) const IPV6: u16 = 0x86dd;
 const VLAN_TYPES: [u16; 3] = [0x8100, 0x88a8, 0x9100];
 pub(super) const HEADER_LEN: u32 = 14;
-pub(super) const TAG_LEN: u32 = 4;
+const TAG_LEN: u32 = 4;
 
 /// A neighbour solicitation that probes a member comes from this prefix and
 /// the member's probe address.
@@ -47,7 +48,25 @@ impl MacAddr {
 /// A frame's bytes, from its Ethernet header on.
 pub trait Frame: Copy {
     /// `None` past its end.
-    fn bytes<const N: usize>(self, offset: u32) -> Option<[u8; N]>;
+    fn read<T: Pod>(self, offset: u32) -> Option<T>;
+
+    #[inline(always)]
+    fn bytes<const N: usize>(self, offset: u32) -> Option<[u8; N]> {
+        self.read(offset)
+    }
+
+    /// In the byte order of the wire.
+    #[inline(always)]
+    fn words<const N: usize>(self, offset: u32) -> Option<[u32; N]> {
+        self.read(offset)
+    }
+}
+
+#[cfg(not(target_arch = "bpf"))]
+impl Frame for &[u8] {
+    fn read<T: Pod>(self, offset: u32) -> Option<T> {
+        self.get(offset as usize..)?.get(..size_of::<T>()).map(bytemuck::pod_read_unaligned)
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -60,11 +79,23 @@ pub struct Ethernet {
 impl Ethernet {
     #[inline(always)]
     pub fn of(frame: impl Frame) -> Option<Self> {
-        let [a, b, c, d, e, f, g, h, i, j, k, l, high, low] = frame.bytes(0)?;
+        let [a, b, c, d, e, f, kind] = frame.read::<[u16; 7]>(0)?;
+        let part = |bits: u16, shift: u32| u64::from(u16::from_le(bits)) << shift;
         Some(Self {
-            destination: MacAddr::new([a, b, c, d, e, f]),
-            source: MacAddr::new([g, h, i, j, k, l]),
-            kind: u16::from_be_bytes([high, low]),
+            destination: MacAddr(part(a, 0) | part(b, 16) | part(c, 32)),
+            source: MacAddr(part(d, 0) | part(e, 16) | part(f, 32)),
+            kind: u16::from_be(kind),
+        })
+    }
+
+    /// The type and the offset of what the frame carries, behind one tag if it has any. TC never
+    /// sees the outer tag, and XDP does unless the NIC strips it.
+    #[inline(always)]
+    pub(super) fn payload(&self, frame: impl Frame) -> Option<(u16, u32)> {
+        Some(if self.is_tagged() {
+            (u16::from_be_bytes(frame.bytes(HEADER_LEN + 2)?), HEADER_LEN + TAG_LEN)
+        } else {
+            (self.kind, HEADER_LEN)
         })
     }
 

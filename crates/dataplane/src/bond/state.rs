@@ -1,6 +1,6 @@
 //! Which member is active, and why, in one word that changes atomically.
 
-use super::MAX_MEMBERS;
+use super::{BondFlags, MAX_MEMBERS};
 
 /// A member's place in its bond.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -56,6 +56,12 @@ impl MemberMask {
         if self.0 == 0 { others } else { self }
     }
 
+    /// Without `others`, unless it has nothing else.
+    #[inline(always)]
+    pub const fn avoiding(self, others: Self) -> Self {
+        self.without(others).or(self)
+    }
+
     /// One of `preferred` if the set has any, and otherwise its first.
     #[inline(always)]
     pub const fn pick(self, preferred: Self) -> Option<MemberIndex> {
@@ -83,13 +89,15 @@ pub enum FailoverReason {
     /// The primary came back.
     Primary = 2,
     Manual = 3,
+    /// A link was drained, or is no longer. Release 0.1.0 reads two bits, and so takes it for `Manual`.
+    Drain = 7,
 }
 
 impl FailoverReason {
     /// Whether the old member still works.
     #[inline(always)]
     pub const fn is_planned(self) -> bool {
-        matches!(self, Self::Primary | Self::Manual)
+        matches!(self, Self::Primary | Self::Manual | Self::Drain)
     }
 }
 
@@ -148,11 +156,12 @@ impl ActiveState {
 
     #[inline(always)]
     pub const fn reason(self) -> FailoverReason {
-        match self.byte(REASON) & 3 {
+        match self.byte(REASON) {
             0 => FailoverReason::Carrier,
             1 => FailoverReason::Probe,
             2 => FailoverReason::Primary,
-            _ => FailoverReason::Manual,
+            3 => FailoverReason::Manual,
+            _ => FailoverReason::Drain,
         }
     }
 
@@ -168,7 +177,16 @@ impl ActiveState {
         MemberMask(self.byte(READY))
     }
 
-    /// How often the active member has changed. It wraps.
+    /// The members that `balance-xor` sends on. Its active member is only the one that announces.
+    #[inline(always)]
+    pub const fn in_use(self, drained: MemberMask) -> MemberMask {
+        match self.active() {
+            Some(active) => self.ready().avoiding(drained).or(MemberMask::only(active)),
+            None => MemberMask::NONE,
+        }
+    }
+
+    /// How often the active member has changed, or `balance-xor` has left one. It wraps.
     #[inline(always)]
     pub const fn switches(self) -> u64 {
         self.0 >> SWITCHES
@@ -203,20 +221,36 @@ impl ActiveState {
             .with_byte(REASON, reason as u8)
     }
 
+    /// For `balance-xor`, which has moved the flows of a member that was not the active one.
+    #[inline(always)]
+    pub const fn left(self, member_index: MemberIndex, reason: FailoverReason) -> Self {
+        Self(self.0.wrapping_add(1 << SWITCHES))
+            .with_byte(PREVIOUS, member_index.0 + 1)
+            .with_byte(REASON, reason as u8)
+    }
+
     #[inline(always)]
     pub fn after_loss(
         self,
         member_index: MemberIndex,
         primary: MemberMask,
-        has_downdelay: bool,
+        drained: MemberMask,
+        flags: BondFlags,
     ) -> Self {
-        let lost = MemberMask::only(member_index);
+        let (lost, is_balanced) =
+            (MemberMask::only(member_index), flags.contains(BondFlags::BALANCE));
         let (carrier, ready) = (self.carrier().without(lost), self.ready().without(lost));
-        let new = self.with_health(carrier, ready);
-        if has_downdelay || self.active() != Some(member_index) {
-            return new;
+        if flags.contains(BondFlags::HAS_DOWNDELAY) {
+            return self.with_health(carrier, if is_balanced { self.ready() } else { ready });
         }
-        new.switched(ready.or(carrier).pick(primary), FailoverReason::Carrier)
+        let new = self.with_health(carrier, ready);
+        if self.active() == Some(member_index) {
+            new.switched(ready.or(carrier).avoiding(drained).pick(primary), FailoverReason::Carrier)
+        } else if is_balanced && self.in_use(drained).has(member_index) {
+            new.left(member_index, FailoverReason::Carrier)
+        } else {
+            new
+        }
     }
 
     /// Only the agent calls a member ready, but any link is better than none.

@@ -2,13 +2,14 @@
 
 use super::{
     GRACE_NANOS, MAX_MEMBERS, MAX_TARGETS,
-    frame::{
-        ARP, Ethernet, Frame, HEADER_LEN, IPV6, IngressVerdict, MacAddr, PROBE_PREFIX, TAG_LEN,
-    },
+    frame::{ARP, Ethernet, Frame, IPV6, IngressVerdict, MacAddr, PROBE_PREFIX},
     port::BondDropReason,
     state::{ActiveState, MemberIndex, MemberMask},
 };
 use crate::cell::AtomicWord;
+
+/// An agent that has not written [`Bond::agent_seen_nanos`] for this long is taken to be gone.
+const AGENT_TIMEOUT_NANOS: u64 = 2_000_000_000;
 
 bitflags::bitflags! {
     #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -25,6 +26,12 @@ bitflags::bitflags! {
         const ANNOUNCES = 16;
         /// The agent is moving a member's hook, so a frame may pass it twice.
         const MOVING_HOOK = 32;
+        /// `balance-xor`, by `layer2` unless one of the next two is set.
+        const BALANCE = 64;
+        /// `layer2+3`.
+        const HASH_ADDRESSES = 128;
+        /// `layer3+4`.
+        const HASH_PORTS = 256;
     }
 }
 
@@ -66,12 +73,22 @@ pub struct Bond {
     pub key: [AtomicWord; 2],
     /// For an uplink: the [`MemberMask`] that the agent made promiscuous.
     pub promiscuous: AtomicWord,
-    reserved: [AtomicWord; 7],
+    /// The [`MemberMask`] that is used only if no other is ready.
+    pub drained: AtomicWord,
+    /// A [`super::MemberOrder`].
+    pub order: AtomicWord,
+    /// For an uplink: when the agent last said that it runs, on the monotonic clock.
+    pub agent_seen_nanos: AtomicWord,
+    /// For an uplink: the copies of frames from the wire, and the frames of which some were refused.
+    pub wire_copies: AtomicWord,
+    pub wire_refusals: AtomicWord,
+    reserved: [AtomicWord; 2],
 }
 
 crate::abi::assert_layout!(Bond, 640, {
     state: 0, flags: 8, primary: 16, grace_ends: 24, members: 32, targets: 352, failovers: 480,
-    switched_nanos: 544, followed: 552, key: 560, promiscuous: 576, reserved: 584,
+    switched_nanos: 544, followed: 552, key: 560, promiscuous: 576, drained: 584, order: 592,
+    agent_seen_nanos: 600, wire_copies: 608, wire_refusals: 616, reserved: 624,
 });
 
 impl Bond {
@@ -83,6 +100,32 @@ impl Bond {
     #[inline(always)]
     pub fn has(&self, wanted: BondFlags) -> bool {
         self.flags.get() & wanted.bits() != 0
+    }
+
+    #[inline(always)]
+    pub fn flags(&self) -> BondFlags {
+        BondFlags::from_bits_retain(self.flags.get())
+    }
+
+    #[inline(always)]
+    pub fn drained(&self) -> MemberMask {
+        MemberMask(self.drained.get() as u8)
+    }
+
+    /// The members that traffic is sent on.
+    #[inline(always)]
+    pub fn in_use(&self) -> MemberMask {
+        let state = self.state();
+        match state.active() {
+            Some(active) if !self.has(BondFlags::BALANCE) => MemberMask::only(active),
+            _ => state.in_use(self.drained()),
+        }
+    }
+
+    #[inline(always)]
+    pub fn has_agent(&self, now_nanos: u64) -> bool {
+        let seen = self.agent_seen_nanos.get();
+        seen != 0 && now_nanos < seen + AGENT_TIMEOUT_NANOS
     }
 
     #[inline(always)]
@@ -104,9 +147,11 @@ impl Bond {
         }
         if is_switch {
             self.switched_nanos.set(now_nanos);
-            self.failovers[new.reason() as usize].add(new.is_failover().into());
+            // In this form the verifier sees that it is within the array.
+            let reason = core::hint::black_box(new.reason() as usize) % self.failovers.len();
+            self.failovers[reason].add(new.is_failover().into());
         }
-        let lost = old.carrier().without(new.carrier());
+        let lost = old.carrier().without(new.carrier()).without(self.drained());
         for (index, member) in self.members.iter().enumerate() {
             member.failures.add(u64::from(lost.0 >> index & 1));
         }
@@ -125,7 +170,7 @@ impl Bond {
         let new = if has_carrier {
             old.after_gain(member_index)
         } else {
-            old.after_loss(member_index, primary, self.has(BondFlags::HAS_DOWNDELAY))
+            old.after_loss(member_index, primary, self.drained(), self.flags())
         };
         (old, new)
     }
@@ -149,9 +194,15 @@ impl Bond {
     ) -> bool {
         let state = self.state();
         state.active() == Some(member_index)
+            || self.has(BondFlags::ALL_ACTIVE)
             || (state.previous() == Some(member_index)
                 && state.reason().is_planned()
                 && now_nanos() < self.grace_ends.get())
+    }
+
+    #[inline(always)]
+    pub fn takes_multicast(&self, member_index: MemberIndex) -> bool {
+        self.state().active() == Some(member_index) || self.has(BondFlags::ALL_ACTIVE)
     }
 
     #[inline(always)]
@@ -168,16 +219,17 @@ impl Bond {
         } else if self.is_own(header.source) {
             return IngressVerdict::Drop(BondDropReason::Echo);
         } else {
-            self.state().active() == Some(member_index)
+            self.takes_multicast(member_index)
         };
-        if is_taken || self.has(BondFlags::ALL_ACTIVE) {
+        if is_taken {
             IngressVerdict::Deliver
         } else {
             IngressVerdict::Drop(BondDropReason::Standby)
         }
     }
 
-    /// Counts a reply to the member's probes, and says whether it was one.
+    /// Counts a reply to the member's probes, and says whether it was one. In `balance-xor` the
+    /// switch picks the link that a reply comes in on, so it may be one to another member's.
     #[inline(always)]
     pub fn take_reply(
         &self,
@@ -185,24 +237,25 @@ impl Bond {
         header: &Ethernet,
         frame: impl Frame,
     ) -> bool {
-        let member = self.member(member_index);
-        let is_reply = self.has(BondFlags::PROBES)
-            && header.destination.0 == member.probe_address.get()
-            && self.is_reply(header, frame) == Some(true);
+        if !self.has(BondFlags::PROBES) {
+            return false;
+        }
+        let is_asker = |member: &&Member| header.destination.0 == member.probe_address.get();
+        let mut asker = Some(self.member(member_index)).filter(is_asker);
+        if asker.is_none() && self.has(BondFlags::BALANCE) {
+            asker = self.members.iter().find(is_asker);
+        }
+        let Some(asker) = asker else { return false };
+        let is_reply = self.is_reply(header, frame) == Some(true);
         if is_reply {
-            member.replies.add(1);
+            asker.replies.add(1);
         }
         is_reply
     }
 
     #[inline(always)]
     fn is_reply(&self, header: &Ethernet, frame: impl Frame) -> Option<bool> {
-        // TC never sees the outer tag, and XDP does unless the NIC strips it.
-        let (kind, start) = if header.is_tagged() {
-            (u16::from_be_bytes(frame.bytes(HEADER_LEN + 2)?), HEADER_LEN + TAG_LEN)
-        } else {
-            (header.kind, HEADER_LEN)
-        };
+        let (kind, start) = header.payload(frame)?;
         let number = |offset| frame.bytes(start + offset).map(u32::from_be_bytes);
         Some(match kind {
             // A reply to 0.0.0.0, from a target: the pod may ask about others.

@@ -21,6 +21,11 @@ const STEERED_QUEUE: Ticks = Ticks::from_millis(600);
 /// `fq` drops a packet that is due in more than 10 s.
 const MAX_QUEUE: Ticks = Ticks::from_millis(8000);
 
+/// What a flood may keep queued.
+const FLOOD_QUEUE: Ticks = Ticks::from_millis(5);
+/// A share's clock may have been charged at a far lower rate than it has now.
+pub(super) const SHARE_MAX_LEAD: Ticks = Ticks::from_millis(3_600_000);
+
 /// The default burst is two frames, within these bounds.
 const DEFAULT_BURST: Ticks = Ticks::from_millis(10);
 const MAX_DEFAULT_BURST: Ticks = Ticks::from_millis(2500);
@@ -40,7 +45,7 @@ const FLOW_SHARE: i64 = 8;
 const SMALL_PACKET: u32 = 512;
 
 /// How long TCP stays silent once it has lost a whole window: Linux's least timeout.
-const TCP_TIMEOUT: Ticks = Ticks::from_millis(200);
+pub(super) const TCP_TIMEOUT: Ticks = Ticks::from_millis(200);
 
 /// The longest packet that may skip the pacer. `htb` is not charged for it, and
 /// stays that far ahead of the clock for as long as the link is then busy.
@@ -97,32 +102,60 @@ impl ShaperConfig {
         pacer: Pacer,
     ) -> Self {
         let frame_bytes = mtu + wire::ETHERNET;
-        let time = |bytes: u32| Ticks::of_bits(u64::from(bytes) * 8, bits_per_second);
-        let millis = Ticks::from_millis;
         let mut config = Self { bits_per_second, frame_bytes, pacer, ..Self::default() };
         config.burst = burst_bits
             .map_or(config.default_burst(), |bits| Ticks::of_bits(bits, bits_per_second))
             .clamp(MIN_BURST, MAX_BURST);
+        let time = |bytes: u32| Ticks::of_bits(u64::from(bytes) * 8, bits_per_second);
+        config.set_thresholds(direction, time, FLOOD_QUEUE.bytes_at(bits_per_second));
+        config.flow_bytes = config.horizon.shifted_right(1).bytes_at(bits_per_second);
+        config
+    }
+
+    /// The shaper of the same interface's share of a pool, while that has this rate.
+    #[inline(always)]
+    pub(crate) fn for_share(
+        &self,
+        direction: Direction,
+        bits_per_second: u64,
+        most_burst: Ticks,
+    ) -> Self {
+        let mut config = Self { bits_per_second, ..*self };
+        config.burst = config.default_burst().min(most_burst);
+        let block = config.cost(1 << 12);
+        let time = |bytes: u32| block.times(i64::from(bytes >> 4)).shifted_right(8);
+        config.set_thresholds(direction, time, config.bytes_in(FLOOD_QUEUE));
+        config.max_lead = SHARE_MAX_LEAD;
+        config
+    }
+
+    /// `time` says how long some bytes take at the rate.
+    #[inline(always)]
+    fn set_thresholds(
+        &mut self,
+        direction: Direction,
+        time: impl Fn(u32) -> Ticks,
+        flood_bytes: u32,
+    ) {
+        let (frame_bytes, millis) = (self.frame_bytes, Ticks::from_millis);
         // Thousands of packets are enough at any rate.
-        config.horizon = config.lossless_delay() + time(4096 * frame_bytes).min(BURST_QUEUE);
-        config.tolerance = config.lossless_delay();
-        config.flood_bytes = millis(5).bytes_at(bits_per_second).max(6 * frame_bytes);
+        self.horizon = self.lossless_delay() + time(4096 * frame_bytes).min(BURST_QUEUE);
+        self.tolerance = self.lossless_delay();
+        self.flood_bytes = flood_bytes.max(6 * frame_bytes);
         if direction == Direction::Egress {
             // A sender in the pod waits for its queue, so that may hold a few initial
             // windows. A remote one would time out, and send them all again.
-            config.horizon = config.horizon.max(time(48 * frame_bytes).min(millis(2000)));
+            self.horizon = self.horizon.max(time(48 * frame_bytes).min(millis(2000)));
             // TCP in the pod queues only a few packets, and its share of the rate is
             // its share of the queue.
-            config.flood_bytes = (millis(5).bytes_at(bits_per_second) / 2).max(4 * frame_bytes);
-            if pacer != Pacer::NONE {
-                config.tolerance = time(64 << 10) + millis(20);
+            self.flood_bytes = (flood_bytes / 2).max(4 * frame_bytes);
+            if self.pacer != Pacer::NONE {
+                self.tolerance = time(64 << 10) + millis(20);
             }
         }
-        config.sparse_burst = time(2 * frame_bytes).max(millis(1)).times(FLOW_SHARE);
+        self.sparse_burst = time(2 * frame_bytes).max(millis(1)).times(FLOW_SHARE);
         // Every CPU can add one largest packet past the longest delay.
-        config.max_lead = config.longest_delay().times(2) + config.sparse_burst + time(16 << 20);
-        config.flow_bytes = config.horizon.shifted_right(1).bytes_at(bits_per_second);
-        config
+        self.max_lead = self.longest_delay().times(2) + self.sparse_burst + time(16 << 20);
     }
 
     /// No limit, in front of a pacer that still has packets to release.
@@ -230,7 +263,7 @@ impl ShaperConfig {
         mark: impl FnOnce() -> bool,
     ) -> Verdict {
         let cost = self.cost(packet.bytes);
-        let backlog = state.clock.backlog(now, self.max_lead);
+        let backlog = state.clock.backlog(now, self.max_lead).max(packet.held);
         let lag = if release == Release::Reported { state.lag() } else { Ticks::ZERO };
         let served = now - lag;
         let flow = flows.find(packet.flow_hash, served);
@@ -254,11 +287,20 @@ impl ShaperConfig {
         if let Some(reason) = congestion::judge(self, state, flow, arrival, mark) {
             return Verdict::Drop(reason);
         }
-        let wait = self.charge(state, cost, now);
+        let wait = self.charge(state, cost, now).max(packet.held);
         state.note_queued(packet.kind.is_steered(), queued, cost, wait);
         flow.enqueue(packet.bytes, now + wait);
         state.last_departure.set(now + wait);
         Verdict::Bulk(wait)
+    }
+
+    /// Charges a packet that another of the pod's shapers has let through, to leave after `wait`.
+    #[inline(always)]
+    pub fn follow(&self, state: &State, bytes: u32, wait: Ticks, now: Instant) {
+        self.charge(state, self.cost(bytes), now);
+        if wait > Ticks::ZERO {
+            state.last_departure.set(now + wait);
+        }
     }
 
     /// Returns how long the packet waits.
@@ -269,9 +311,13 @@ impl ShaperConfig {
         wait
     }
 
-    /// Admits a packet on a path with no queue, against the same clock.
+    /// Admits a packet on a path with no queue, against the same clock. `held` is as in [`Packet`].
     #[inline(always)]
-    pub fn police(&self, state: &State, bytes: u32, now: Instant) -> bool {
+    pub fn police(&self, state: &State, bytes: u32, held: Ticks, now: Instant) -> bool {
+        if held > self.tolerance {
+            state.last_policed.set(now);
+            return false;
+        }
         self.police_by(&state.clock, state, self.cost(bytes), self.tolerance, now)
     }
 
@@ -294,8 +340,7 @@ impl ShaperConfig {
         room: Ticks,
         now: Instant,
     ) -> bool {
-        let follows_a_drop = (now - state.last_policed.get()).is_within(TCP_TIMEOUT.times(3));
-        let burst = if follows_a_drop { self.burst.max(TCP_TIMEOUT) } else { self.burst };
+        let burst = if state.was_policed(now) { self.burst.max(TCP_TIMEOUT) } else { self.burst };
         let fits = clock.admit(now, cost, burst, room, self.max_lead);
         if !fits {
             state.last_policed.set(now);

@@ -1,6 +1,10 @@
 //! What one direction's shaper remembers between packets.
 
-use super::{Clock, ShaperConfig, tag};
+use super::{
+    Clock, ShaperConfig,
+    config::{SHARE_MAX_LEAD, TCP_TIMEOUT},
+    tag,
+};
 use crate::{
     cell::Racy,
     time::{Instant, Ticks},
@@ -100,6 +104,12 @@ impl State {
         (now - self.last_empty.get()).is_within(time)
     }
 
+    /// Whether a sender may still be waiting out a policer's drop.
+    #[inline(always)]
+    pub(crate) fn was_policed(&self, now: Instant) -> bool {
+        (now - self.last_policed.get()).is_within(TCP_TIMEOUT.times(3))
+    }
+
     /// Whether steering must see even the packets that skip the pacer.
     #[inline(always)]
     pub fn awaits_handshake(&self, now: Instant) -> bool {
@@ -110,6 +120,20 @@ impl State {
     #[inline(always)]
     pub fn backlog(&self, config: &ShaperConfig, now: Instant) -> Ticks {
         self.clock.backlog(now, config.max_lead)
+    }
+
+    /// The same for a share of a pool.
+    #[inline(always)]
+    pub(crate) fn share_backlog(&self, now: Instant) -> Ticks {
+        self.clock.backlog(now, SHARE_MAX_LEAD)
+    }
+
+    /// How long until all that a share was charged for has left. Another clock may hold it longer.
+    #[inline(always)]
+    pub(crate) fn share_queue(&self, now: Instant) -> Ticks {
+        let last = self.last_departure.get() - now;
+        let last = if last.is_within(SHARE_MAX_LEAD) { last } else { Ticks::ZERO };
+        last.max(self.share_backlog(now))
     }
 
     /// A bulk packet that was due at `departure` has left the queue.

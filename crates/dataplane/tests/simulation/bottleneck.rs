@@ -4,7 +4,7 @@ use weir_dataplane::{
     Direction,
     shaper::{Flows, Kind, Pacer, Packet, Release, ShaperConfig, State, Verdict},
     steering::Queue,
-    time::Instant,
+    time::{Instant, Ticks},
 };
 
 use crate::{FRAME, MILLI, Nanos, time_to_send};
@@ -32,7 +32,7 @@ impl Weir {
         if config.admit_idle(state, bytes, Release::OnTime, instant) {
             return Some(now);
         }
-        let packet = Packet { bytes, flow_hash: hash(flow), kind };
+        let packet = Packet { bytes, flow_hash: hash(flow), kind, held: Ticks::ZERO };
         match config.decide(state, &self.flows, packet, Release::OnTime, instant, || false) {
             Verdict::Sparse => Some(now),
             Verdict::Bulk(wait) => Some(now + wait.nanos()),

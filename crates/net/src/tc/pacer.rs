@@ -28,7 +28,9 @@ pub enum PacerSpec {
     FqUnderPrio,
     /// Releases bulk packets at the rate. Sparse ones leave at once and are
     /// charged to the same parent class, just as they are to the clock.
-    Htb { rate: Rate, burst: Duration },
+    ///
+    /// With a `share`, the classes for pools are there too, and start at that rate.
+    Htb { rate: Rate, burst: Duration, share: Option<Rate> },
 }
 
 impl PacerSpec {
@@ -82,7 +84,7 @@ pub fn set(
             }
             qdisc::set(netlink, link, handle | 1, child, "fq", fq_options())
         }
-        PacerSpec::Htb { rate, burst } => {
+        PacerSpec::Htb { rate, burst, share } => {
             // The qdisc itself cannot be changed, and has nothing that would.
             if !exists {
                 qdisc::set(netlink, link, ROOT, handle, "htb", htb_options())?;
@@ -94,9 +96,39 @@ pub fn set(
             set_class(netlink, link, limit, sparse, class_options(any, any, burst))?;
             // With next to no rate of its own, this class must borrow the limit's.
             set_class(netlink, link, limit, bulk, class_options(1, any, burst))?;
-            qdisc::set(netlink, link, bulk, child, "pfifo", QUEUE_PACKETS.to_ne_bytes().to_vec())
+            let fifo = || QUEUE_PACKETS.to_ne_bytes().to_vec();
+            qdisc::set(netlink, link, bulk, child, "pfifo", fifo())?;
+            let Some(share) = share else { return Ok(()) };
+            for minor in [class::LINK, class::BUDGET, class::LINK_AND_BUDGET, class::EXEMPT] {
+                let change = share_class(link, handle | minor, share, burst);
+                netlink.request("set up an htb class", change, NLM_F_CREATE)?;
+                // Behind the handles of the pacers and their children.
+                let child = class::SIDE_QDISC + (minor << 16);
+                qdisc::set(netlink, link, handle | minor, child, "pfifo", fifo())?;
+            }
+            Ok(())
         }
     }
+}
+
+/// Changes the rate of one of the `htb` pacer's classes for pools.
+pub fn set_share(
+    netlink: &Netlink,
+    link: IfIndex,
+    class: u32,
+    rate: Rate,
+    burst: Duration,
+) -> Result<()> {
+    netlink.request("change an htb class", share_class(link, class, rate, burst), 0).map(drop)
+}
+
+/// It borrows from the limit's class up to `rate`, unless it is for exempt traffic.
+fn share_class(link: IfIndex, class: u32, rate: Rate, burst: Duration) -> RouteNetlinkMessage {
+    let (handle, rate) = (class & !0xffff, rate.bits_per_second() / 8);
+    let (parent, own) =
+        if class == handle | class::EXEMPT { (handle, rate) } else { (handle | class::LIMIT, 1) };
+    let options = class_options(own, rate, burst);
+    RouteNetlinkMessage::NewTrafficClass(message(link, parent, class, Some(("htb", options))))
 }
 
 fn set_class(

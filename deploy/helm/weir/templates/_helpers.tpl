@@ -154,3 +154,18 @@ seccompProfile: {type: RuntimeDefault}
 - {apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [{{ . }}], verbs: [use]}
 {{- end }}
 {{- end }}
+
+{{/*
+Not empty if the agents may set their Node's extended resources. Keys of the node config match in any
+letter case. The right stays once it has been given, since taking the resources off again needs it too.
+*/}}
+{{- define "weir.advertises" -}}
+{{- range $key, $link := .Values.config -}}
+{{- if and (eq (lower $key) "link") (kindIs "map" $link) -}}
+{{- range $key, $value := $link -}}
+{{- if and (eq (lower $key) "advertise") (eq (toString $value | lower) "true") }}yes{{ end -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
+{{- if lookup "rbac.authorization.k8s.io/v1" "ClusterRole" "" (printf "%s-resources" (include "weir.name" .)) }}yes{{ end -}}
+{{- end }}

@@ -5,4 +5,4 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- include "weir.labels" (list . "agent") | nindent 4 }}
 data:
-  config.yaml: | {{- toYaml .Values.config | nindent 4 }}
+  config.yaml: | {{- include "weir.config" . | nindent 4 | trimSuffix "    " }}

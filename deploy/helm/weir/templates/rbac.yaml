@@ -13,6 +13,7 @@ metadata:
   labels: {{- include "weir.labels" (list . "agent") | nindent 4 }}
 rules:
   - {apiGroups: [""], resources: [pods, namespaces, nodes], verbs: [list, watch]}
+  - {apiGroups: [weir.cni], resources: [trafficpolicies], verbs: [list, watch]}
   - {apiGroups: [""], resources: [events], verbs: [create, patch]}
   {{- if .Values.startupTaint }}
   - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}

@@ -3,15 +3,6 @@ Two rounds, neither of which needs a working agent. Before the release goes, eve
 whether pods use bonds; after it, every node is cleaned. A round is a DaemonSet that does the work in
 an init container, and a Job that waits for it, because Helm waits for Jobs only.
 */ -}}
-{{- define "weir.hookMetadata" -}}
-name: {{ .name }}
-namespace: {{ .root.Release.Namespace }}
-labels: {{- include "weir.labels" (list .root .round) | nindent 2 }}
-annotations:
-  helm.sh/hook: {{ .hook }}
-  helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
-{{- end }}
-
 {{- $rounds := dict -}}
 {{- if .Values.uninstall.cleanup -}}
 {{- $_ := set $rounds "cleanup" "post-delete" -}}
@@ -21,6 +12,30 @@ annotations:
 {{- range $round, $hook := $rounds }}
 {{- $name := printf "%s-%s" (include "weir.name" $) $round }}
 {{- $metadata := include "weir.hookMetadata" (dict "root" $ "name" $name "round" $round "hook" $hook) | nindent 2 }}
+{{- $withdraws := and (eq $round "cleanup") (include "weir.advertises" $) }}
+{{- /* A rollback makes a later revision with these same hooks. */}}
+{{- $secrets := list }}
+{{- if eq $round "check" }}{{ range $later := until 20 }}
+{{- $secrets = append $secrets (printf "sh.helm.release.v1.%s.v%d" $.Release.Name (add $.Release.Revision $later)) }}
+{{- end }}{{ end }}
+{{- if $withdraws }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {{- $metadata }}
+    helm.sh/hook-weight: "0"
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [list]}
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {{- $metadata }}
+    helm.sh/hook-weight: "1"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ $.Release.Namespace }}}
+{{- end }}
 ---
 apiVersion: v1
 kind: ServiceAccount
@@ -34,6 +49,9 @@ metadata: {{- $metadata }}
 rules:
   - {apiGroups: [apps], resources: [daemonsets], resourceNames: [{{ $name }}], verbs: [get]}
   - {apiGroups: [""], resources: [pods], verbs: [list]}
+  {{- with $secrets }}
+  - {apiGroups: [""], resources: [secrets], resourceNames: {{ toJson . }}, verbs: [get, patch]}
+  {{- end }}
   {{- include "weir.sccRule" $ | nindent 2 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -74,6 +92,7 @@ spec:
             {{- end }}
             {{- include "weir.cniArgs" $ | nindent 12 }}
           env: {{- include "weir.dirsEnv" $ | nindent 12 }}
+            - {name: WEIR_HOW_TO_FORCE, value: "upgrade with --set uninstall.force=true and uninstall again"}
           resources: {{ toJson $.Values.resources }}
           securityContext: {{- include "weir.nodeSecurity" $ | nindent 12 }}
           volumeMounts:
@@ -96,6 +115,7 @@ apiVersion: batch/v1
 kind: Job
 metadata: {{- $metadata }}
     helm.sh/hook-weight: "3"
+    helm.sh/hook-output-log-policy: hook-failed
 spec:
   backoffLimit: 0
   ttlSecondsAfterFinished: 3600
@@ -103,19 +123,8 @@ spec:
     metadata:
       labels: {{- include "weir.labels" (list $ (printf "%s-wait" $round)) | nindent 8 }}
     spec:
-      {{- include "weir.pod" $ | nindent 6 }}
-      # Any node will do, so long as it is alive.
-      tolerations:
-        - {key: node-role.kubernetes.io/control-plane, operator: Exists}
-        - {key: CriticalAddonsOnly, operator: Exists}
-        {{- range $.Values.tolerations }}{{ if .key }}
-        - {{ toJson . }}
-        {{- end }}{{ end }}
-        {{- with $.Values.startupTaint }}
-        - {key: {{ quote . }}, operator: Exists}
-        {{- end }}
+      {{- include "weir.hookJobPod" $ | nindent 6 }}
       serviceAccountName: {{ $name }}
-      restartPolicy: Never
       containers:
         - name: wait
           {{- include "weir.image" $ | nindent 10 }}
@@ -128,6 +137,12 @@ spec:
             # A dead node must not keep the release from going.
             - --allow-silent-nodes
             {{- end }}
+            {{- if $withdraws }}
+            - --withdraw-resources
+            {{- end }}
+          {{- with $secrets }}
+          env: [{name: WEIR_RELEASE_SECRETS, value: {{ join "," . | quote }}}]
+          {{- end }}
           resources: {{ toJson $.Values.resources }}
           securityContext: {{- include "weir.noPrivileges" $ | nindent 12 }}
 {{- end }}

@@ -1,5 +1,5 @@
 use proptest::prelude::*;
-use weir_dataplane::bond::Bond;
+use weir_dataplane::bond::{Bond, BondFlags};
 
 use super::*;
 
@@ -32,6 +32,10 @@ impl World {
         };
         world.samples[..LINKS.into()].iter_mut().for_each(|link| link.carrier = Carrier::On);
         world.bond.primary.set(MemberMask::from_iter(rules.primary).0.into());
+        if rules.mode == BondMode::BalanceXor {
+            world.bond.flags.set(BondFlags::BALANCE.bits());
+        }
+        world.drain(rules.drained);
         world.commit(ActiveState::default().with_health(MemberMask::NONE, MemberMask(0b111)));
         world.decide();
         world
@@ -65,8 +69,27 @@ impl World {
         self.decide()
     }
 
+    fn drain(&mut self, drained: MemberMask) {
+        self.selector.rules.drained = drained;
+        self.bond.drained.set(drained.0.into());
+    }
+
     fn restart(&mut self) {
         self.selector = Selector { rules: self.selector.rules, ..Selector::default() };
+    }
+
+    fn meet(&mut self, event: Event) {
+        let before = self.bond.state();
+        match event {
+            Event::Flip(member_index) => drop(self.flip(member_index)),
+            Event::Wait(time) => self.now += time,
+            Event::Probe(answered) => {
+                self.selector.judge(self.now, before.carrier(), MemberMask(answered))
+            }
+            Event::Manual => self.commit(self.selector.switch(before, None).unwrap_or(before)),
+            Event::Restart => self.restart(),
+            Event::Drain(members) => self.drain(MemberMask(members)),
+        }
     }
 
     fn age(&self, member_index: MemberIndex) -> Duration {
@@ -85,6 +108,7 @@ enum Event {
     Probe(u8),
     Manual,
     Restart,
+    Drain(u8),
 }
 
 fn member_index() -> impl Strategy<Value = MemberIndex> {
@@ -98,6 +122,7 @@ fn events() -> impl Strategy<Value = Vec<Event>> {
         3 => (0..8u8).prop_map(Event::Probe),
         1 => Just(Event::Manual),
         1 => Just(Event::Restart),
+        1 => (0..8u8).prop_map(Event::Drain),
     ];
     prop::collection::vec(event, 0..80)
 }
@@ -113,6 +138,7 @@ fn rules() -> impl Strategy<Value = Rules> {
             updelay,
             downdelay,
             missed_max,
+            ..Rules::default()
         })
 }
 
@@ -124,13 +150,7 @@ proptest! {
         let mut world = World::new(rules);
         for event in events {
             let (before, counted) = (world.bond.state(), world.failovers());
-            match event {
-                Event::Flip(member_index) => drop(world.flip(member_index)),
-                Event::Wait(time) => world.now += time,
-                Event::Probe(answered) => world.selector.judge(world.now, before.carrier(), MemberMask(answered)),
-                Event::Manual => world.commit(world.selector.switch(before, None).unwrap_or(before)),
-                Event::Restart => world.restart(),
-            }
+            world.meet(event);
             let active = world.decide();
             let after = world.bond.state();
             prop_assert_eq!(world.decide(), active, "a second look changes nothing");
@@ -141,6 +161,8 @@ proptest! {
             }
             let is_switch = before.active() != active;
             prop_assert_eq!(world.failovers() - counted, u64::from(is_switch && after.is_failover()));
+            let drained = world.selector.rules.drained;
+            prop_assert!(active.is_none_or(|it| !drained.has(it)) || after.ready().without(drained) == MemberMask::NONE);
             let (Some(from), Some(to), true) = (before.active(), active, is_switch) else { continue };
             match after.reason() {
                 FailoverReason::Carrier => prop_assert!(!after.carrier().has(from)),
@@ -150,7 +172,29 @@ proptest! {
                     prop_assert!(world.age(to) >= rules.updelay);
                 }
                 FailoverReason::Manual => prop_assert!(matches!(event, Event::Manual)),
+                FailoverReason::Drain => prop_assert!(drained.has(from) || matches!(event, Event::Drain(_))),
             }
+        }
+    }
+
+    #[test]
+    fn balance_xor_uses_every_fit_link_and_counts_each_that_fails(rules in rules(), events in events()) {
+        let mut world = World::new(Rules { mode: BondMode::BalanceXor, primary: None, ..rules });
+        for event in events.into_iter().filter(|it| !matches!(it, Event::Manual)) {
+            let (before, switches) = (world.bond.in_use(), world.bond.state().switches());
+            world.meet(event);
+            world.decide();
+            let (after, state, drained) = (world.bond.in_use(), world.bond.state(), world.selector.rules.drained);
+            world.decide();
+            prop_assert_eq!(world.bond.state(), state, "a second look changes nothing");
+            prop_assert_eq!(state.ready().without(drained).without(after), MemberMask::NONE);
+            prop_assert!(after != MemberMask::NONE || state.carrier() == MemberMask::NONE);
+            for member in MemberIndex::all().filter(|it| after.has(*it)) {
+                prop_assert!(state.carrier().has(member) || world.age(member) < rules.downdelay);
+                prop_assert!(!drained.has(member) || state.ready().without(drained) == MemberMask::NONE);
+            }
+            // Each link that is left is a switch, and so is announced.
+            prop_assert!(before.without(after) == MemberMask::NONE || state.switches() != switches);
         }
     }
 
@@ -158,13 +202,15 @@ proptest! {
     fn the_kernel_alone_keeps_a_working_link_and_the_agent_agrees(
         primary in prop::option::of(member_index()),
         flips in prop::collection::vec(member_index(), 0..40),
+        mode in prop::sample::select(vec![BondMode::ActiveBackup, BondMode::BalanceXor]),
     ) {
-        let mut world = World::new(Rules { primary, reselect: PrimaryReselect::Failure, ..Rules::default() });
+        let mut world = World::new(Rules { primary, mode, reselect: PrimaryReselect::Failure, ..Rules::default() });
         for member_index in flips {
             let has_carrier = world.flip(member_index);
             world.commit(world.bond.on_carrier(member_index, has_carrier).1);
             let working: MemberMask = MemberIndex::all().filter(|member_index| world.samples[member_index.get()].has_carrier()).collect();
             prop_assert!(world.bond.state().active().map_or(working == MemberMask::NONE, |member_index| working.has(member_index)));
+            prop_assert_eq!(world.bond.in_use().without(working), MemberMask::NONE);
         }
         let left = world.bond.state();
         world.restart();

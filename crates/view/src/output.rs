@@ -1,6 +1,7 @@
 //! Printing a result, as text or as JSON.
 
 use std::{
+    env,
     io::{self, Write},
     process::ExitCode,
 };
@@ -42,13 +43,27 @@ impl Output {
         let _ = writeln!(io::stderr(), "{}", Printable(remark));
     }
 
-    pub fn fail(&self, error: &anyhow::Error) -> ExitCode {
+    pub fn fail(&self, program: &str, error: &anyhow::Error) -> ExitCode {
         let message = format!("{error:#}");
-        self.note(&format!("weirctl: {message}"));
+        self.note(&format!("{program}: {message}"));
         // The error may be that the output cannot be written.
         let _ = self.show(&serde_json::json!({ "error": message }), Vec::new);
         ExitCode::FAILURE
     }
+}
+
+/// The terminal's width. A pipe has none, so that a script gets whole names.
+pub fn width() -> Option<usize> {
+    let columns = env::var("COLUMNS").ok().and_then(|text| text.parse().ok());
+    columns.or(terminal_size::terminal_size_of(io::stdout()).map(|(width, _)| width.0.into()))
+}
+
+/// Breaks a line that is wider than the terminal, and indents the rest of it.
+pub fn wrapped(line: &str, indent: usize) -> Vec<String> {
+    let (line, indent) = (Printable(line).to_string(), " ".repeat(indent));
+    let Some(width) = width() else { return vec![line] };
+    let options = textwrap::Options::new(width).subsequent_indent(&indent);
+    textwrap::wrap(&line, options).into_iter().map(String::from).collect()
 }
 
 pub fn page(lines: &[String]) -> String {

@@ -1,20 +1,18 @@
-//! `weirctl top`
+//! Rates, drops and delay, updated and with the busiest first.
 
 use std::{
     cmp::Reverse,
     io::{self, IsTerminal},
-    thread,
     time::Duration,
 };
 
 use anyhow::Result;
 use weir_api::{rate::Direction, text::Quoted};
 
-use super::list;
 use crate::{
-    Context,
-    live::{self, Live, LiveAttachment, PerSecond},
-    output::{self, Format, Reader},
+    keyboard::{Keyboard, Waited},
+    live::{self, Live, LiveAttachment, PerSecond, Sample},
+    output::{self, Format, Output, Reader},
     table::Table,
 };
 
@@ -22,16 +20,15 @@ use crate::{
 const CLEAR: &str = "\x1b[H\x1b[J";
 
 #[derive(Debug, clap::Args)]
+#[group(id = "top")]
 pub struct Args {
-    #[command(flatten)]
-    filter: list::Filter,
     /// What comes first
     #[arg(short, long, value_enum, ignore_case = true, default_value_t)]
     sort_by: Order,
     /// The time between updates
     #[arg(short, long, default_value = "1", value_parser = interval, value_name = "SECONDS")]
     interval: Duration,
-    /// Stop after this many updates [default: run until Ctrl-C]
+    /// Stop after this many updates [default: run until q or Ctrl-C]
     #[arg(short, long, value_parser = clap::value_parser!(u64).range(1..), value_name = "N")]
     count: Option<u64>,
 }
@@ -56,15 +53,18 @@ fn interval(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| format!("{} is not a number of seconds from 0.1 to 3600", Quoted(text)))
 }
 
-pub fn run(context: &Context, args: &Args) -> Result<()> {
-    let mut before = args.filter.listing(&context.agent)?;
+pub fn run(out: &Output, args: &Args, mut sample: impl FnMut() -> Result<Sample>) -> Result<()> {
+    let mut before = sample()?;
+    let keyboard = Keyboard::open()?;
     for _ in 0..args.count.unwrap_or(u64::MAX) {
-        thread::sleep(args.interval);
-        let after = match args.filter.listing(&context.agent) {
+        if keyboard.wait(args.interval)? == Waited::Quit {
+            break;
+        }
+        let after = match sample() {
             // Someone who is watching may well be watching an upgrade.
             Err(error) if args.count.is_none() && io::stdout().is_terminal() => {
                 output::write(CLEAR)?;
-                context.out.note(&format!("{error:#}"));
+                out.note(&format!("{error:#}"));
                 continue;
             }
             other => other?,
@@ -73,7 +73,7 @@ pub fn run(context: &Context, args: &Args) -> Result<()> {
         live.attachments.sort_by_key(|attachment| {
             Reverse((args.sort_by.weigh(attachment), Order::Rate.weigh(attachment)))
         });
-        if output::write(&frame(context.out.0, args, &live)?)? == Reader::Gone {
+        if output::write(&frame(out.0, args, &live)?)? == Reader::Gone {
             break;
         }
         before = after;
@@ -85,7 +85,7 @@ impl Order {
     fn weigh(self, attachment: &LiveAttachment) -> u64 {
         let [ingress, egress] = Direction::BOTH.map(|direction| match self {
             Self::Rate => attachment.rates[direction].bits.0,
-            Self::Use => (share(attachment, direction).unwrap_or(0.0) * 1e6) as u64,
+            Self::Use => (attachment.use_of_limit(direction).unwrap_or(0.0) * 1e6) as u64,
             Self::Drops => attachment.rates[direction].drops.0,
             Self::Delay => (delay_seconds(attachment, direction) * 1e9) as u64,
         });
@@ -94,12 +94,6 @@ impl Order {
             Self::Use | Self::Delay => ingress.max(egress),
         }
     }
-}
-
-/// The rate over the limit.
-fn share(attachment: &LiveAttachment, direction: Direction) -> Option<f64> {
-    let limit = attachment.status.direction(direction).limit_bits_per_second?;
-    Some(attachment.rates[direction].bits.0 as f64 / limit.bits_per_second() as f64)
 }
 
 fn delay_seconds(attachment: &LiveAttachment, direction: Direction) -> f64 {
@@ -123,25 +117,19 @@ fn frame(format: Format, args: &Args, live: &Live) -> Result<String> {
 }
 
 fn lines(live: &Live) -> Vec<String> {
-    let mut table = Table::new([
-        "POD",
-        "INTERFACE",
-        "INGRESS",
-        "LIMIT",
-        "USE",
-        "EGRESS",
-        "LIMIT",
-        "USE",
-        "DROPS/s",
-        "DELAY",
-    ]);
+    let header = ["POD"].into_iter().chain(live.has_nodes().then_some("NODE"));
+    let rest =
+        ["INTERFACE", "INGRESS", "LIMIT", "USE", "EGRESS", "LIMIT", "USE", "DROPS/s", "DELAY"];
+    let mut table = Table::new(header.chain(rest));
     for attachment in &live.attachments {
-        let LiveAttachment { status, rates } = attachment;
+        let LiveAttachment { node, status, rates } = attachment;
         let percent = |direction| {
-            share(attachment, direction).map_or(String::new(), |it| format!("{:.0}%", it * 100.0))
+            attachment
+                .use_of_limit(direction)
+                .map_or(String::new(), |it| format!("{:.0}%", it * 100.0))
         };
-        table.row([
-            status.pod_name().to_string(),
+        let names = [status.pod_name().to_string()].into_iter().chain(node.clone());
+        table.row(names.chain([
             status.interface.to_string(),
             rates.ingress.bits.to_string(),
             live::limit_cell(&status.ingress),
@@ -151,12 +139,14 @@ fn lines(live: &Live) -> Vec<String> {
             percent(Direction::Egress),
             PerSecond(Order::Drops.weigh(attachment)).to_string(),
             format!("{:.1}ms", Order::Delay.weigh(attachment) as f64 / 1e6),
-        ]);
+        ]));
     }
     let [ingress, egress] = Direction::BOTH.map(|direction| {
         PerSecond(live.attachments.iter().map(|each| each.rates[direction].bits.0).sum())
     });
     let count = live.attachments.len();
     let summary = format!("Interfaces: {count}. In bit/s: ingress {ingress}, egress {egress}.");
-    [summary].into_iter().chain(table.lines()).collect()
+    let silence =
+        live::silence(&live.silent_nodes).into_iter().flat_map(|it| output::wrapped(&it, 2));
+    [summary].into_iter().chain(silence).chain(table.lines(output::width())).collect()
 }

@@ -1,0 +1,185 @@
+//! Packets a second, new connections a second, and the DSCP.
+
+use std::{
+    io::{IoSliceMut, Read, Write},
+    net::{SocketAddr, TcpListener, TcpStream},
+    os::fd::AsRawFd,
+    thread,
+    time::Instant,
+};
+
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg, setsockopt, sockopt};
+use socket2::{Domain, SockRef, Socket, Type};
+use weir_api::rate::Direction;
+use weir_tests::{prelude::*, traffic::Route};
+
+const DROPPED: &str = "weir_pod_dropped_packets_total";
+
+pub fn cases() -> Vec<Case> {
+    vec![
+        case!(a_flood_is_held_to_its_packet_rate_and_neighbours_still_answer)
+            .host_and_oldest()
+            .exclusive(),
+        case!(new_connections_are_held_and_open_ones_are_not).host_and_oldest().exclusive(),
+        case!(a_dscp_replaces_the_sockets_own_and_keeps_its_ecn_bits).host_and_oldest(),
+    ]
+}
+
+/// Calls `send` at about three times `rate` for a second or more, and checks that `passed` gives
+/// the rate's worth. A stall of the machine costs what a burst cannot make up for.
+fn ensure_rate(
+    rate: u32,
+    mut send: impl FnMut() -> Result<()>,
+    passed: impl FnOnce() -> Result<u32>,
+) -> Result<()> {
+    let (start, mut stalled) = (Instant::now(), 0.0);
+    let mut last = start;
+    for count in 0..3 * rate * 3 / 2 {
+        thread::sleep((secs(1) * count / (3 * rate)).saturating_sub(start.elapsed()));
+        send()?;
+        stalled += last.elapsed().saturating_sub(millis(30)).as_secs_f64();
+        last = Instant::now();
+    }
+    let (seconds, passed) = (start.elapsed().as_secs_f64(), f64::from(passed()?));
+    let due = |seconds| seconds * f64::from(rate);
+    println!("{:.3} of {rate} a second", passed / due(seconds));
+    ensure!(
+        (0.95 * due(seconds - stalled)..=1.05 * due(seconds)).contains(&passed),
+        "{passed} in {seconds:.2} s at {rate}"
+    );
+    Ok(())
+}
+
+fn a_flood_is_held_to_its_packet_rate_and_neighbours_still_answer() -> Result<()> {
+    let node = Node::start()?;
+    let peer = node.peer()?;
+    let list = Conflist::chained().dual_stack().with(json!({"ingressPacketRate": 100}));
+    let mut pod = Pod::new("web")?.annotation("weir/egress-packet-rate", "100");
+    node.add(&list, &mut pod)?;
+    for route in [pod.to(&peer), peer.to_v6(&pod)] {
+        route.reach()?;
+        // So that the flood has to find its neighbours again.
+        pod.ip("neighbour flush all")?;
+        let (sender, receiver, target) = route.udp()?;
+        let send = || Ok(sender.send_to(&[0; 64], target).map(drop)?);
+        ensure_rate(100, send, || {
+            Ok((0..).take_while(|_| receiver.recv(&mut [0; 64]).is_ok()).count() as u32)
+        })?;
+    }
+    for direction in Direction::BOTH {
+        let labels = [("reason", "packet_rate"), ("direction", direction.as_str())];
+        ensure!(node.metrics()?.of(&pod, DROPPED, &labels)? > 100.0, "{direction}");
+    }
+
+    // One GSO packet puts this pod's clock many seconds ahead.
+    let list = Conflist::chained().dual_stack().with(json!({"egressPacketRate": 1}));
+    let mut slow = Pod::new("slow")?;
+    node.add(&list, &mut slow)?;
+    let (sender, _receiver, target) = slow.to(&peer).udp()?;
+    setsockopt(&sender, sockopt::UdpGsoSegment, &100)?;
+    sender.send_to(&[0; 6000], target)?;
+    for route in [peer.to(&slow), peer.to_v6(&slow)] {
+        Ns::current("node")?.ip("neighbour flush all")?;
+        let (sender, receiver, target) = route.udp()?;
+        eventually_within(secs(10), "the node finds the pod", || {
+            sender.send_to(b"x", target)?;
+            Ok(receiver.recv(&mut [0])?)
+        })?;
+    }
+
+    node.weirctl("bypass on")?;
+    ensure!(Numbered::every(millis(2)).count(200).run(pod.to(&peer))?.lost == 0, "bypass lifts it");
+    Ok(())
+}
+
+fn new_connections_are_held_and_open_ones_are_not() -> Result<()> {
+    let node = Node::start()?;
+    let peer = node.peer()?;
+    let list = Conflist::chained().dual_stack().with(json!({"egressConnectionRate": "75"}));
+    let mut pod = Pod::new("web")?.egress("20M").annotation("weir/ingress-connection-rate", "75");
+    node.add(&list, &mut pod)?;
+    for (route, direction) in [(pod.to_v6(&peer), "egress"), (peer.to(&pod), "ingress")] {
+        route.reach()?;
+        let listener = route.to.enter(|| Ok(TcpListener::bind((route.address, 0))?))?;
+        SockRef::from(&listener).listen(4096)?;
+        let address = listener.local_addr()?;
+        let mut open = route.from.enter(|| Ok(TcpStream::connect(address)?))?;
+        let (mut accepted, _) = listener.accept()?;
+        open.set_nodelay(true)?;
+        thread::sleep(millis(100));
+
+        // A socket that is closed at once sends one SYN.
+        count_syns(route.to)?;
+        route.from.enter(|| {
+            let connect = || {
+                let socket =
+                    Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+                socket.connect(&address.into()).ok();
+                open.write_all(b"x")?;
+                Ok(accepted.read_exact(&mut [0])?)
+            };
+            ensure_rate(75, connect, || syns(route.to))
+        })?;
+        let drops = |reason| {
+            node.metrics()?.of(&pod, DROPPED, &[("reason", reason), ("direction", direction)])
+        };
+        ensure!(drops("connection_rate")? > 100.0 && drops("packet_rate")? == 0.0, "{direction}");
+    }
+    let status = node.attachment(&pod)?;
+    ensure!(status.conditions.is_empty() && status.egress.enforced, "{status:?}");
+    Ok(())
+}
+
+/// The SYNs that have reached a namespace since [`count_syns`].
+fn syns(ns: &Ns) -> Result<u32> {
+    let listed: Value =
+        serde_json::from_str(&ns.run("nft", "--json list counter inet test syns")?)?;
+    Ok(listed["nftables"][1]["counter"]["packets"].as_u64().context("no counter")?.try_into()?)
+}
+
+fn count_syns(ns: &Ns) -> Result<()> {
+    let chain = "chain in { type filter hook input priority 0; tcp flags syn counter name syns; }";
+    ns.nft(&format!("table inet test {{\ncounter syns {{}}\n{chain}\n}}\n")).map(drop)
+}
+
+/// The traffic class of the next datagram, as the receiver sees it.
+fn traffic_class(route: Route<'_>, sent_with: u32) -> Result<i32> {
+    route.reach()?;
+    let (sender, receiver, target) = route.udp()?;
+    if let SocketAddr::V4(_) = target {
+        SockRef::from(&sender).set_tos_v4(sent_with)?;
+        setsockopt(&receiver, sockopt::IpRecvTos, &true)?;
+    } else {
+        SockRef::from(&sender).set_tclass_v6(sent_with)?;
+        setsockopt(&receiver, sockopt::Ipv6RecvTClass, &true)?;
+    }
+    receiver.set_read_timeout(Some(secs(10)))?;
+    sender.send_to(b"x", target)?;
+    let (mut byte, mut space) = ([0], nix::cmsg_space!(i32));
+    let mut buffers = [IoSliceMut::new(&mut byte)];
+    let message =
+        recvmsg::<()>(receiver.as_raw_fd(), &mut buffers, Some(&mut space), MsgFlags::empty())?;
+    match message.cmsgs()?.next() {
+        Some(ControlMessageOwned::Ipv4Tos(class)) => Ok(class.into()),
+        Some(ControlMessageOwned::Ipv6TClass(class)) => Ok(class),
+        other => bail!("{other:?}"),
+    }
+}
+
+fn a_dscp_replaces_the_sockets_own_and_keeps_its_ecn_bits() -> Result<()> {
+    let node = Node::start()?;
+    let peer = node.peer()?;
+    for pod in [Pod::numbered()?, Pod::numbered()?.egress("10M")] {
+        let mut pod = pod.annotation("weir/dscp", "af41");
+        node.add(&Conflist::chained().dual_stack(), &mut pod)?;
+        for route in [pod.to(&peer), pod.to_v6(&peer)] {
+            for (sent, seen) in [(0, 34 << 2), (46 << 2 | 2, 34 << 2 | 2), (1, 34 << 2 | 1)] {
+                ensure!(traffic_class(route, sent)? == seen, "{} with {sent}", route.address);
+            }
+        }
+        ensure!(traffic_class(peer.to(&pod), 8)? == 8, "ingress was marked");
+        let sent = Tcp::lasting(millis(300)).run(pod.to(&peer))?.received.mean();
+        ensure!(sent > 1e6, "marked TCP gets {sent:.0} bit/s");
+    }
+    Ok(())
+}
