@@ -40,7 +40,7 @@ jobs:
           version="${GITHUB_REF_NAME#v}"
           printf 'IMAGE=%s\nVERSION=%s\n' "$image" "$version" >> "$GITHUB_ENV"
           rustup default "$(sed -n 's/^rust-version = "\(.*\)"/\1.0/p' Cargo.toml)"
-          cargo xtask package --arch amd64,arm64 --image "$image" \
+          cargo xtask package --profile lto --arch amd64,arm64 --image "$image" \
             --maintainer "$GITHUB_REPOSITORY_OWNER <$GITHUB_REPOSITORY_OWNER@users.noreply.github.com>"
           test -e "target/dist/weir-$version.tgz" || { echo "the tag is not Cargo.toml's version"; exit 1; }
 
