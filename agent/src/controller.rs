@@ -57,7 +57,7 @@ use self::{
     cluster::{ClusterFile, ClusterState},
     commands::{Command, OverrideChange, Reply},
     config::ConfigFile,
-    entry::{Entry, Progress},
+    entry::{Entry, Progress, served},
     overrides::{BootClock, Overrides},
     queue::{Cause, WorkQueue},
     records::{Records, Scan},
@@ -276,8 +276,10 @@ impl<B: Backend> Controller<B> {
         change: OverrideChange,
         now: Instant,
     ) -> Result<Vec<AttachmentId>, Refusal> {
-        let ids: Vec<_> =
-            targets::interfaces(self.served(), target)?.into_iter().map(Record::id).collect();
+        let ids: Vec<_> = targets::interfaces(served(&self.entries), target)?
+            .into_iter()
+            .map(Record::id)
+            .collect();
         self.overrides.change(&ids, change, now).map_err(Refusal::failed)?;
         info!(pod = %target.pod, "limits changed by weirctl");
         for id in &ids {
@@ -306,7 +308,7 @@ impl<B: Backend> Controller<B> {
         match target {
             BondTarget::Uplink(name) => bonds.push(self.backend.fail_over_uplink(name, to)?),
             BondTarget::Pod(target) => {
-                let records = targets::interfaces(self.served(), target)?;
+                let records = targets::interfaces(served(&self.entries), target)?;
                 for record in targets::own_bonds(&records, &target.pod, to)? {
                     bonds.push(self.backend.fail_over(record, to)?);
                 }
@@ -325,8 +327,7 @@ impl<B: Backend> Controller<B> {
         match target {
             BondTarget::Uplink(name) => bonds.push(self.backend.drain_uplink(name, link, change)?),
             BondTarget::Pod(target) => {
-                let served = self.entries.values().filter(|it| it.is_served()).map(|it| &it.record);
-                let records = targets::interfaces(served, target)?;
+                let records = targets::interfaces(served(&self.entries), target)?;
                 let mut refusal = None;
                 // A MAC or a PCI address picks no bond beforehand.
                 for record in targets::own_bonds(&records, &target.pod, Some(link))? {
@@ -348,10 +349,6 @@ impl<B: Backend> Controller<B> {
         if let Err(error) = self.backend.sync_drains(&drained_links(&self.cluster.current().node)) {
             warn!("cannot drain the Node's links: {error:#}");
         }
-    }
-
-    fn served(&self) -> impl Iterator<Item = &Record> {
-        self.entries.values().filter(|entry| entry.is_served()).map(|entry| &entry.record)
     }
 
     /// Looks at the inputs that send no command.

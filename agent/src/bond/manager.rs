@@ -43,7 +43,7 @@ use super::{
     uplink::Uplinks,
     wiring, worker,
 };
-use crate::status::{bonds::BondStatusStore, counters::RepairKind};
+use crate::status::counters::RepairKind;
 
 /// How often the links that the Node's annotation drains are looked up again.
 const DRAIN_LOOKUP_INTERVAL: Duration = Duration::from_secs(2);
@@ -101,7 +101,6 @@ pub struct BondManager {
     pub uplinks: Uplinks,
     outputs: PortOutputs,
     failover: Failover,
-    status: Arc<BondStatusStore>,
     drains: Drains,
     next_drain_lookup: Instant,
     attachments: BTreeMap<AttachmentId, Bonded>,
@@ -111,7 +110,6 @@ impl BondManager {
     pub fn new(outputs: PortOutputs, failover: Failover, drains: Drains) -> Self {
         Self {
             uplinks: Uplinks::new(outputs.arrays, outputs.status.clone()),
-            status: outputs.status.clone(),
             attachments: BTreeMap::new(),
             next_drain_lookup: Instant::now(),
             outputs,
@@ -156,10 +154,10 @@ impl BondManager {
         let mut created = Vec::new();
         let port = match wiring {
             BondRecord::Kernel { members } => {
-                self.status.add_attachment(slot, BondId::own(slot), record);
-                self.status.set_facts(slot, kernel_bond::facts(job.endpoint)?);
+                self.outputs.status.add_attachment(slot, BondId::own(slot), record);
+                self.outputs.status.set_facts(slot, kernel_bond::facts(job.endpoint)?);
                 let snapshot = kernel_bond::snapshot(job.endpoint, members, &self.drains)?;
-                self.status.publish(BondId::own(slot), snapshot);
+                self.outputs.status.publish(BondId::own(slot), snapshot);
                 return Ok(created);
             }
             BondRecord::Links { mac_policy, all_members_active, options, .. } => {
@@ -190,7 +188,7 @@ impl BondManager {
         };
         created.extend(job.attach(datapath, Hook::PortIn, job.port()?)?);
         // Without the tracing programs, no switch happens that the agent does not announce.
-        if self.status.is_traced() {
+        if self.outputs.status.is_traced() {
             let attached = job.attach(datapath, Hook::PortOut, job.port()?)?;
             if port.has_timer_hook.swap(true, SeqCst) {
                 created.extend(attached);
@@ -206,8 +204,8 @@ impl BondManager {
         job: PortJob<'_>,
         spec: BondSpec,
     ) -> Result<Arc<BondPort>> {
-        self.status.add_attachment(job.slot, spec.id, job.record);
-        self.status.publish(spec.id, spec.snapshot());
+        self.outputs.status.add_attachment(job.slot, spec.id, job.record);
+        self.outputs.status.publish(spec.id, spec.snapshot());
         let added = self.failover.run_bond(datapath, &spec, job.record.netns.cookie)?;
         let port = self.add_port(job, spec.id)?;
         members::catch_up(&port.watcher, &spec, &added, port.watcher.take_overflow())?;
@@ -226,7 +224,7 @@ impl BondManager {
         let port =
             BondPort::new(record, (slot, bond), &endpoint.netns, links, self.outputs.clone())?;
         let port = Arc::new(port);
-        self.status.add_attachment(slot, bond, record);
+        self.outputs.status.add_attachment(slot, bond, record);
         self.failover.monitor.call(|reply| MonitorCommand::AddPort(port.clone(), reply))??;
         Ok(bonded.port.insert(port).clone())
     }
@@ -235,8 +233,8 @@ impl BondManager {
     /// and leaves its links alone. Its pins and map entries are the datapath's to free.
     pub fn release(&mut self, id: AttachmentId) -> Result<()> {
         let Some(Bonded { slot, port, .. }) = self.attachments.remove(&id) else { return Ok(()) };
-        self.status.remove_attachment(slot);
-        self.status.withdraw(BondId::own(slot));
+        self.outputs.status.remove_attachment(slot);
+        self.outputs.status.withdraw(BondId::own(slot));
         if let Some(port) = port {
             port.release();
             self.failover.monitor.send(MonitorCommand::RemovePort(port));
@@ -244,15 +242,16 @@ impl BondManager {
         self.failover.monitor.call(|reply| MonitorCommand::Remove(BondId::own(slot), reply))
     }
 
+    fn uplink(&self, name: &UplinkName) -> Result<&BondSpec, Refusal> {
+        self.uplinks.spec(name).map_err(|error| RefusalKind::Unknown.because(error.to_string()))
+    }
+
     pub fn switch_uplink(
         &self,
         name: &UplinkName,
         to: Option<&str>,
     ) -> Result<BondStatus, Refusal> {
-        let spec = self
-            .uplinks
-            .spec(name)
-            .map_err(|error| RefusalKind::Unknown.because(error.to_string()))?;
+        let spec = self.uplink(name)?;
         self.switch(spec, to)?;
         self.show(spec.id)
     }
@@ -299,7 +298,7 @@ impl BondManager {
         let link =
             link.filter(|link| link.state == LinkState::Up).ok_or_else(|| unfit(&status, to))?;
         kernel_bond::switch(endpoint, &link.name).map_err(Refusal::failed)?;
-        self.status.publish(id, snapshot()?);
+        self.outputs.status.publish(id, snapshot()?);
         self.show(id)
     }
 
@@ -328,11 +327,7 @@ impl BondManager {
         link: &str,
         change: DrainChange,
     ) -> Result<BondStatus, Refusal> {
-        let spec = self
-            .uplinks
-            .spec(name)
-            .map_err(|error| RefusalKind::Unknown.because(error.to_string()))?
-            .clone();
+        let spec = self.uplink(name)?.clone();
         self.drain(BondName::Uplink(name), &spec, link, change)?;
         self.show(spec.id)
     }
@@ -435,7 +430,7 @@ impl BondManager {
                 "only the first {MAX_DRAINED_LINKS} links of the Node's {DRAINED_LINKS} are drained"
             ));
         }
-        self.status.set_drain_problems(problems);
+        self.outputs.status.set_drain_problems(problems);
         self.apply_drains()
     }
 
@@ -445,7 +440,7 @@ impl BondManager {
     }
 
     fn show(&self, id: BondId) -> Result<BondStatus, Refusal> {
-        self.status.status(id).ok_or_else(not_running)
+        self.outputs.status.status(id).ok_or_else(not_running)
     }
 }
 

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use weir_api::{bond::XdpMode, names::AttachmentId};
 use weir_bpf::{Attached, Datapath, HookPoint, Position, XdpPoint};
 use weir_dataplane::{
-    bond::{Bond, BondFlags, BondId, MemberIndex},
+    bond::{Bond, BondFlags, BondId, MAX_MEMBERS, MemberIndex},
     maps::{Hook, Slot},
 };
 use weir_net::{
@@ -176,4 +176,9 @@ pub fn catch_up(
     (spec.present().map(|(_, member)| member.link.index))
         .filter(|index| all || newcomers.contains(index))
         .try_for_each(|index| Ok(watcher.ask(index)?))
+}
+
+/// The link that each member has in the maps.
+pub fn member_links(bond: &Bond) -> [Option<IfIndex>; MAX_MEMBERS] {
+    bond.members.each_ref().map(|it| Some(IfIndex(it.ifindex.get() as u32)).filter(|it| it.0 != 0))
 }

@@ -32,6 +32,7 @@ use super::{
     announce_set::{AnnounceSet, Announcement},
     frames::FrameBuilder,
     listening,
+    members::member_links,
     settings::{BondLinks, Obstacles},
     timer,
 };
@@ -134,9 +135,8 @@ impl BondPort {
         let own = find(self.interface).context("the bond's interface is gone")?;
         let port = &find_outer(self.ifindex)?.context("the bond's port is gone")?;
         let (bond, mut members) = (self.outputs.arrays.bond(self.bond), Vec::new());
-        for member_index in MemberIndex::all() {
-            let index = IfIndex(bond.member(member_index).ifindex.get() as u32);
-            if index.0 != 0 {
+        for (member_index, index) in MemberIndex::all().zip(member_links(bond)) {
+            if let Some(index) = index {
                 members.extend(find_outer(index)?.map(|link| (member_index, link)));
             }
         }

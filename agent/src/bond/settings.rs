@@ -49,11 +49,6 @@ fn set_mtu(netlink: &Netlink, link: &Link, mtu: u32) -> weir_net::Result<()> {
     link::set(netlink, format_args!("give {} the MTU {mtu}", link.name), change)
 }
 
-fn set_mac(netlink: &Netlink, link: &Link, mac: Mac) -> weir_net::Result<()> {
-    let change = link::change(link.index).address(mac.0.to_vec()).build();
-    link::set(netlink, format_args!("give {} the MAC {mac}", link.name), change)
-}
-
 impl BondLinks<'_> {
     fn members(&self) -> impl Iterator<Item = &Link> {
         self.members.iter().map(|(_, link)| link)
@@ -115,7 +110,7 @@ impl BondLinks<'_> {
     /// A pod on an uplink that could choose its MAC could take any other host's traffic.
     pub fn keep_mac(&self, mac: Mac, obstacles: &mut Obstacles) -> Result<()> {
         if let Some(asked) = self.own.mac.filter(|asked| *asked != mac) {
-            set_mac(self.pod, self.own, mac)?;
+            link::set_mac(self.pod, self.own, mac)?;
             obstacles.undone.push(format!(
                 "the MAC {asked} is put back to {mac}: on an uplink, only ADD can choose it, by the capability mac"
             ));
@@ -130,7 +125,7 @@ impl BondLinks<'_> {
         let members: Vec<_> = self.members().collect();
         let changes = mac_policy::changes(policy, self.own, &members, active, spares);
         for (link, mac) in &changes {
-            set_mac(self.pod, link, *mac)?;
+            link::set_mac(self.pod, link, *mac)?;
         }
         Ok(!changes.is_empty())
     }

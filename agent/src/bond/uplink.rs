@@ -29,7 +29,7 @@ use weir_net::{
 use weir_policy::uplinks::{UplinkSpec, UplinkSpecs};
 use weir_wiring::endpoint::Host;
 
-use self::restore::{member_links, restore_links};
+use self::restore::restore_links;
 use super::{
     drains::{BondName, Drains},
     failover::{
@@ -37,7 +37,7 @@ use super::{
         commands::{MonitorCommand, MonitorHandle},
     },
     frames::vlan_tag,
-    members::{self, MemberAttacher},
+    members::{self, MemberAttacher, member_links},
     spec::BondSpec,
 };
 use crate::status::{bonds::BondStatusStore, counters::RepairKind};

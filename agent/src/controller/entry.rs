@@ -1,9 +1,12 @@
 //! What the controller remembers of one attachment. All of it can be lost: the truth
 //! is in the records and the kernel.
 
-use std::time::Instant;
+use std::{collections::BTreeMap, time::Instant};
 
-use weir_api::record::{Phase, Record};
+use weir_api::{
+    names::AttachmentId,
+    record::{Phase, Record},
+};
 use weir_policy::limits::Plan;
 
 use super::queue::Cause;
@@ -30,6 +33,11 @@ pub struct Entry {
     pub is_failing: bool,
     /// Set by DEL, which cannot always mark the record.
     pub is_released: bool,
+}
+
+/// The records of the interfaces that should have Weir's programs.
+pub fn served(entries: &BTreeMap<AttachmentId, Entry>) -> impl Iterator<Item = &Record> {
+    entries.values().filter(|entry| entry.is_served()).map(|entry| &entry.record)
 }
 
 impl Entry {

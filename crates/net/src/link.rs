@@ -257,6 +257,11 @@ pub fn set_up(netlink: &Netlink, link: &Link) -> Result<()> {
     set(netlink, format_args!("bring {} up", link.name), change(link.index).up().build())
 }
 
+pub fn set_mac(netlink: &Netlink, link: &Link, mac: Mac) -> Result<()> {
+    let message = change(link.index).address(mac.0.to_vec()).build();
+    set(netlink, format_args!("give {} the MAC {mac}", link.name), message)
+}
+
 /// A link that is already gone is no error.
 pub fn delete(netlink: &Netlink, link: &Link) -> Result<()> {
     let message = RouteNetlinkMessage::DelLink(change(link.index).build());

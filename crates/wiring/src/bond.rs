@@ -170,9 +170,7 @@ impl KernelBond<'_> {
 fn separate_macs(id: AttachmentId, pod: &Netlink, members: &[Link]) -> Result<()> {
     for (place, member) in members.iter().enumerate() {
         if member.mac.is_some() && members[..place].iter().any(|other| other.mac == member.mac) {
-            let mac = veth::member_mac(id, place);
-            let change = link::change(member.index).address(mac.0.to_vec()).build();
-            link::set(pod, format_args!("give {} the MAC {mac}", member.name), change)?;
+            link::set_mac(pod, member, veth::member_mac(id, place))?;
         }
     }
     Ok(())

@@ -8,13 +8,10 @@ use weir_dataplane::bond::{MemberIndex, MemberMask};
 use weir_net::link::{self, IfIndex, Link};
 use weir_policy::uplinks::UplinkSpec;
 
-use super::{
-    resolve,
-    restore::{member_links, restore_link},
-};
+use super::{resolve, restore::restore_link};
 use crate::{
     bond::{
-        members::MemberAttacher,
+        members::{MemberAttacher, member_links},
         spec::{BondSpec, MemberName},
     },
     status::counters::RepairKind,

@@ -4,17 +4,14 @@ use anyhow::Result;
 use rtnetlink::packet_route::link::LinkFlags;
 use weir_api::paths::BpfDir;
 use weir_bpf::MmapArrays;
-use weir_dataplane::bond::{BONDS, Bond, MAX_MEMBERS, MemberIndex, MemberMask};
+use weir_dataplane::bond::{BONDS, Bond, MemberIndex, MemberMask};
 use weir_net::{
     link::{self, IfIndex},
     netlink::Netlink,
     tc::filter::{self, TcAttachType},
 };
 
-/// The link that each member has in the maps.
-pub fn member_links(bond: &Bond) -> [Option<IfIndex>; MAX_MEMBERS] {
-    bond.members.each_ref().map(|it| Some(IfIndex(it.ifindex.get() as u32)).filter(|it| it.0 != 0))
-}
+use crate::bond::members::member_links;
 
 /// Takes off a link what is not pinned: clsact filters and promiscuous mode.
 pub fn restore_link(
