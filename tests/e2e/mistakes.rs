@@ -2,9 +2,11 @@
 
 use weir_api::{condition::Reason, rate::Rate};
 use weir_tests::{
-    api_server::{ApiServer, Verb},
+    api_server::ApiServer,
     prelude::*,
 };
+
+use crate::shaping::flood;
 
 const CAP: &str = "weir/max-egress-bandwidth";
 
@@ -24,16 +26,6 @@ fn start(api: &ApiServer, pod: &mut Pod) -> Result<Node> {
     Ok(node)
 }
 
-fn wait_for_event(api: &ApiServer, reason: &str, text: &str) -> Result<()> {
-    eventually(&format!("an Event {reason} says {text:?}"), || {
-        let events = api.requests().into_iter().filter(|it| it.verb == Verb::Create);
-        let events = events.filter(|it| it.body["reason"] == reason);
-        let messages: Vec<_> = events.map(|it| it.body["message"].to_string()).collect();
-        ensure!(messages.iter().any(|it| it.contains(text)), "{messages:?}");
-        Ok(())
-    })
-}
-
 fn count(node: &Node, reason: Reason) -> Result<f64> {
     node.metrics()?.get("weir_agent_conditions", &[("reason", reason.into())])
 }
@@ -48,8 +40,8 @@ fn a_bad_value_leaves_the_last_good_one_through_a_restart() -> Result<()> {
     api.put_namespace("default", json!({CAP: "12Mbps"}));
     let pod = pod.annotation("weir/ingress-bandwidth", "1g");
     api.put_pod(&pod);
-    wait_for_event(&api, "InvalidBandwidthLimit", "did you mean 12M?")?;
-    wait_for_event(&api, "InvalidBandwidthLimit", "did you mean 1G?")?;
+    api.wait_for_event("InvalidBandwidthLimit", "did you mean 12M?")?;
+    api.wait_for_event("InvalidBandwidthLimit", "did you mean 1G?")?;
     ensure!(count(&node, Reason::InvalidLimit)? == 2.0, "the alert would not fire");
     node.stop_agent()?;
     node.start_agent_with(api.agent())?;
@@ -57,8 +49,8 @@ fn a_bad_value_leaves_the_last_good_one_through_a_restart() -> Result<()> {
     api.put_pod(&later);
     node.add(&Conflist::chained(), &mut later)?;
     for (route, limit) in [(pod.to(&peer), 2e6), (peer.to(&pod), 3e6), (later.to(&peer), 2e6)] {
-        let rate = Tcp::lasting(secs(1)).run(route)?.received.mean();
-        ensure!(rate < 1.2 * limit, "{rate:.0} bit/s under a limit of {limit}");
+        let flooded = flood(route, limit)?;
+        ensure!(flooded.inner_load > 0.5 && flooded.outer_load < 1.1, "at {limit}: {flooded:?}");
     }
 
     api.put_namespace("default", json!({CAP: "12M"}));
@@ -82,7 +74,7 @@ fn a_stray_key_is_named_with_the_right_one() -> Result<()> {
         "did you mean weir/max-egress-bandwidth?",
         "belongs on a namespace",
     ] {
-        wait_for_event(&api, "UnknownBandwidthAnnotation", text)?;
+        api.wait_for_event("UnknownBandwidthAnnotation", text)?;
     }
     ensure!(node.weirctl("status")?.contains("did you mean weir/mode?"));
     ensure!(count(&node, Reason::UnknownAnnotation)? == 4.0);
@@ -96,14 +88,14 @@ fn a_pod_hears_of_its_cap_and_of_an_override_that_lifts_it() -> Result<()> {
     api.put_namespace("default", json!({CAP: "2M"}));
     let mut pod = Pod::new("web")?.egress("1G");
     let node = start(&api, &mut pod)?;
-    wait_for_event(&api, "BandwidthLimitOverruled", "is 2M, not 1G: the namespace's cap")?;
+    api.wait_for_event("BandwidthLimitOverruled", "is 2M, not 1G: the namespace's cap")?;
     ensure!(node.status()?.problems.is_empty(), "a cap that works is no problem");
 
     let lifts = "lifts the egress cap of 2M to unlimited";
     ensure!(node.weirctl("set default/web --egress unlimited --for 1h")?.contains(lifts));
     node.stop_agent()?;
     node.start_agent_with(api.agent())?;
-    wait_for_event(&api, "BandwidthCapLifted", lifts)?;
+    api.wait_for_event("BandwidthCapLifted", lifts)?;
     ensure!(node.weirctl("status")?.contains(lifts));
 
     ensure!(node.weirctl("set default/web --egress 5M --for 1s")?.contains("egress 5M"));

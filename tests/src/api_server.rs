@@ -14,7 +14,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use self::store::Store;
@@ -22,7 +22,7 @@ pub use self::{
     request::{ApiRequest, Verb},
     store::Resource,
 };
-use crate::{agent::Agent, pod::Pod, sandbox, wait::millis};
+use crate::{agent::Agent, pod::Pod, sandbox, wait::{eventually, millis}};
 
 /// The name of the Node that the agent runs on.
 pub const NODE: &str = "node-a";
@@ -134,10 +134,6 @@ impl ApiServer {
         self.put(Resource::Pods, pod_object(pod))
     }
 
-    pub fn delete_pod(&self, pod: &Pod) {
-        self.state().store.delete(Resource::Pods, pod_object(pod));
-    }
-
     pub fn put_policy(&self, name: &str, spec: Value) -> u64 {
         self.put(Resource::TrafficPolicies, json!({"metadata": {"name": name}, "spec": spec}))
     }
@@ -149,6 +145,16 @@ impl ApiServer {
     /// Open watches go on; see [`ApiServer::cut_watches`].
     pub fn set_policy_access(&self, access: PolicyAccess) {
         self.state().policy_access = access;
+    }
+
+    pub fn wait_for_event(&self, reason: &str, text: &str) -> Result<()> {
+        eventually(&format!("an Event {reason} says {text:?}"), || {
+            let events = self.requests().into_iter().filter(|it| it.verb == Verb::Create);
+            let events = events.filter(|it| it.body["reason"] == reason);
+            let messages: Vec<_> = events.map(|it| it.body["message"].to_string()).collect();
+            ensure!(messages.iter().any(|it| it.contains(text)), "{messages:?}");
+            Ok(())
+        })
     }
 
     pub fn policy_requests(&self) -> Vec<ApiRequest> {

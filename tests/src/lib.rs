@@ -31,6 +31,7 @@ pub mod kill;
 pub mod lan;
 pub mod metrics;
 pub mod needs;
+pub mod nft;
 pub mod node;
 pub mod ns;
 pub mod peer;

@@ -135,6 +135,12 @@ impl Ns {
         self.run("tc", args)
     }
 
+    /// Whether `link`, or else any link here, has a qdisc with Weir's handle.
+    pub fn has_pacer(&self, link: Option<&str>) -> Result<bool> {
+        let only = link.map(|link| format!("dev {link}")).unwrap_or_default();
+        Ok(self.tc(&format!("qdisc show {only}"))?.contains("5745:"))
+    }
+
     pub fn nft(&self, rules: &str) -> Result<String> {
         self.enter(|| Command::new("nft").arg(rules).text())
     }

@@ -165,7 +165,7 @@ impl Lab {
             let capacity = pools.first().map(|it| it.capacity_bits_per_second.bits_per_second());
             ensure!(capacity.is_none_or(|capacity| capacity == rate(1.0)));
             for pod in self.pods.iter().take(terms.len()).filter(|_| !is_weir) {
-                ensure!(!pod.tc("qdisc show")?.contains("5745:"));
+                ensure!(!pod.has_pacer(None)?);
             }
             Ok(())
         })?;

@@ -10,7 +10,7 @@ use weir_tests::{
     prelude::*,
 };
 
-use super::tools::{BROADCAST, Bonded, OneWay, Tally, link, mac};
+use super::tools::{BROADCAST, Bonded, OneWay, count_at_switch, link, mac};
 
 pub fn cases() -> Vec<Case> {
     let cases = [
@@ -119,7 +119,7 @@ fn a_silent_pod_keeps_its_neighbours_and_groups() -> Result<()> {
     for address in addresses {
         OneWay::new(&lan.peer, &pod, address)?.wait_until_open()?;
     }
-    let on_b = |table, rule| Tally::new(&lan, table, &format!("iifname {} {rule}", b.port));
+    let on_b = |table, rule| count_at_switch(&lan, table, &format!("iifname {} {rule}", b.port));
     let announced = on_b("announcements", "arp saddr ip 198.18.1.9 arp daddr ip 198.18.1.9")?;
     let reports =
         [on_b("igmp_reports", "ip protocol igmp")?, on_b("mld_reports", "ip6 daddr ff02::16")?];

@@ -132,7 +132,7 @@ fn a_lost_link_moves_only_its_own_flows() -> Result<()> {
 
 fn each_policy_hashes_its_own_fields() -> Result<()> {
     let (node, lan) = (Node::start()?, Lan::new()?);
-    let peer_mac = link(&lan.peer, "eth0")?["address"].as_str().context("no MAC")?.to_owned();
+    let peer_mac = mac(&lan.peer, "eth0")?;
     let hosts = |flow: u16| [format!("198.18.6.{flow}"), format!("fd00:18::6:{flow:x}")];
     for (policy, by_address, by_ports) in
         [("layer2", false, false), ("layer2+3", true, false), ("layer3+4", true, true)]
@@ -191,6 +191,7 @@ fn probes_and_tracing_work_behind_a_switchs_static_group() -> Result<()> {
     tcp.wait_for_more(1 << 20)?;
     tcp.stop()?;
 
+    node.wait_for_tracing(&pod)?;
     node.kill_agent();
     cables[1].cut()?;
     ensure!(paths(&lan, &pod, &cables[..1], by_port)? == [0; FLOWS as usize]);

@@ -7,7 +7,7 @@ use weir_tests::{
     prelude::*,
 };
 
-use super::tools::{Bonded, CARRIER_OUTAGE, OneWay, Tally, link, mac, wait_for_carrier};
+use super::tools::{Bonded, CARRIER_OUTAGE, OneWay, count_at_switch, link, mac, wait_for_carrier};
 
 pub fn cases() -> Vec<Case> {
     vec![
@@ -161,7 +161,7 @@ fn probes_find_a_dead_path_and_ignore_a_dead_target() -> Result<()> {
 
     lan.peer.ip("link set eth0 down")?;
     let port = &bonds[1].cables[1].port;
-    Tally::new(&lan, "probes", &format!("iifname {port} arp saddr ip 0.0.0.0"))?.reaches(8)?;
+    count_at_switch(&lan, "probes", &format!("iifname {port} arp saddr ip 0.0.0.0"))?.reaches(8)?;
     for Bonded { pod, cables: [_, b], .. } in &bonds {
         let bond = node.bond(pod)?;
         ensure!(bond.failovers.probe == 1 && bond.active.as_ref() == Some(&b.name), "{bond:?}");

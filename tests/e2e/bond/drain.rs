@@ -84,7 +84,9 @@ fn a_drain_loses_nothing_and_outlasts_bounces_and_restarts() -> Result<()> {
     }
 
     let Bonded { pod, cables: [a, b], .. } = &shared;
-    ensure!(node.weirctl(&format!("failover --uplink lan --to {}", a.name)).is_err());
+    let moved = node.weirctl(&format!("failover --uplink lan --to {}", a.name));
+    let refusal = format!("{:#}", moved.err().context("a drained link took over")?);
+    ensure!(refusal.contains("cannot take over"), "{refusal}");
     node.ip(&format!("link delete {}", a.name))?;
     node.wait_for_link(pod, a, LinkState::Missing)?;
     let a = lan.named_cable(&node, Nic::Veth, &a.name)?;

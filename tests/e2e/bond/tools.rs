@@ -9,6 +9,7 @@ use weir_api::{bond_status::LinkState, names::Mac};
 use weir_tests::{
     harness::is_emulated,
     lan::{Cable, Lan, Nic, raw::RawSocket, uplink_config},
+    nft::PacketCounter,
     prelude::*,
 };
 
@@ -166,32 +167,9 @@ impl OneWay {
     }
 }
 
-/// A count of the frames that enter the switch and match an nftables rule.
-pub struct Tally<'a> {
-    lan: &'a Lan,
-    table: &'static str,
-}
-
-impl<'a> Tally<'a> {
-    pub fn new(lan: &'a Lan, table: &'static str, rule: &str) -> Result<Self> {
-        lan.switch.nft(&format!(
-            "table bridge {table} {{ chain c {{ type filter hook prerouting priority 0; {rule} counter; }}; }}"
-        ))?;
-        Ok(Self { lan, table })
-    }
-
-    pub fn count(&self) -> Result<u64> {
-        let listing = self.lan.switch.nft(&format!("list table bridge {}", self.table))?;
-        let (_, rest) = listing.split_once("counter packets ").context("no counter")?;
-        Ok(rest.split(' ').next().unwrap_or_default().parse()?)
-    }
-
-    pub fn reaches(&self, count: u64) -> Result<()> {
-        eventually(&format!("the switch has seen {count} of {}", self.table), || {
-            ensure!(self.count()? >= count, "{} so far", self.count()?);
-            Ok(())
-        })
-    }
+/// Counts the frames that enter the switch and match an nftables rule.
+pub fn count_at_switch<'a>(lan: &'a Lan, name: &str, rule: &str) -> Result<PacketCounter<'a>> {
+    PacketCounter::add(&lan.switch, &format!("bridge {name}"), "prerouting", rule)
 }
 
 /// Sends a frame out of the pod's interface, as it is.

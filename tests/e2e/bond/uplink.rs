@@ -7,7 +7,7 @@ use weir_tests::{
 };
 
 use super::tools::{
-    BROADCAST, Bonded, OneWay, Tally, add_pod, link, mac, send_frame, wait_for_carrier,
+    BROADCAST, Bonded, OneWay, count_at_switch, add_pod, link, mac, send_frame, wait_for_carrier,
 };
 
 pub fn cases() -> Vec<Case> {
@@ -36,7 +36,7 @@ fn pods_stay_on_their_vlan_and_under_their_address() -> Result<()> {
     node.wait_until_active(&red, &a)?;
 
     let tagged =
-        Tally::new(&lan, "tagged", &format!("ether saddr {} vlan id 10", mac(&red, "eth0")?))?;
+        count_at_switch(&lan, "tagged", &format!("ether saddr {} vlan id 10", mac(&red, "eth0")?))?;
     red.to(&near).reach()?;
     red.to_v6(&far).reach()?;
     plain.to(&lan.peer).reach()?;
@@ -57,7 +57,7 @@ fn pods_stay_on_their_vlan_and_under_their_address() -> Result<()> {
     let (own, other, experimental) = (mac(&plain, "eth0")?.0, mac(&red, "eth0")?.0, [0x88, 0xb5]);
     let (everyone, switch) = ([0xff; 6], [1, 0x80, 0xc2, 0, 0, 0]);
     let escaped =
-        Tally::new(&lan, "escaped", "ether daddr { 01:00:5e:00:00:77, 01:80:c2:00:00:00 }")?;
+        count_at_switch(&lan, "escaped", "ether daddr { 01:00:5e:00:00:77, 01:80:c2:00:00:00 }")?;
     let group = [1, 0, 0x5e, 0, 0, 0x77];
     send_frame(&plain, &[&group, &own, &[0x81, 0, 0, 10], &experimental])?;
     send_frame(&plain, &[&group, &own, &[0x88, 0xa8, 0, 10], &experimental])?;
@@ -85,7 +85,7 @@ fn pods_stay_on_their_vlan_and_under_their_address() -> Result<()> {
     ensure!(format!("{refusal:#}").contains("--uplink lan"), "{refusal:#}");
     node.wait_for_link(&red, &b, LinkState::Up)?;
     let announced = [("red", &red), ("blue", &blue)].map(|(table, pod)| {
-        Tally::new(
+        count_at_switch(
             &lan,
             table,
             &format!("iifname {} ether saddr {} ether type vlan", b.port, mac(pod, "eth0")?),

@@ -7,10 +7,9 @@ use super::release::{AGENT_PODS, Release};
 pub fn a_change_is_in_force_when_helm_returns_or_else_fails(release: &Release) -> Result<()> {
     let upgrade = |config: Value| release.deploy_with(json!({}), config);
     let agent = || release.kubectl(&format!("get pods {AGENT_PODS} -o name"));
-    let limit = || {
-        let labels = [("pod", "peer"), ("direction", "egress")];
-        release.metrics()?.get("weir_pod_bandwidth_limit_bytes_per_second", &labels)
-    };
+    let name = "weir_pod_bandwidth_limit_bytes_per_second";
+    let labels = [("pod", "peer"), ("direction", "egress")];
+    let limit = || release.metrics()?.get(name, &labels);
     let first_agent = agent()?;
 
     let misspelt = upgrade(json!({"limits": {"defualt": {"egress": "1G"}}})).err();
@@ -28,6 +27,7 @@ pub fn a_change_is_in_force_when_helm_returns_or_else_fails(release: &Release) -
     ensure!(limit()? == 1e9, "the last good config has gone");
 
     upgrade(json!({}))?;
-    ensure!(limit().is_err() && agent()? == first_agent, "the default stays, or the agent did not");
+    ensure!(release.metrics()?.matching(name, &labels).is_empty(), "the default stays");
+    ensure!(agent()? == first_agent, "the agent was replaced");
     Ok(())
 }

@@ -86,6 +86,7 @@ pub fn a_deployment_is_held_from_its_next_replicas_first_packet(release: &Releas
     let spec =
         json!({"podSelector": {"matchLabels": labels}, "class": "low", "egress": {"max": "6M"}});
     release.apply(&policy("batch", spec))?;
+    release.wait_for_limit(&old, 6e6)?;
     release.kubectl("scale deployment batch --replicas 2")?;
     let new = replicas()?.into_iter().find(|name| *name != old).context("no second replica")?;
     let rate = first_second(&new)?;

@@ -100,7 +100,7 @@ fn a_late_agent_limits_the_real_interface() -> Result<()> {
         "link set eth0 down\nlink set eth0 name real\nlink add eth0 type veth peer name decoy",
     )?;
     node.start_agent()?;
-    let has_pacer = |name| anyhow::Ok(pod.tc(&format!("qdisc show dev {name}"))?.contains("5745:"));
+    let has_pacer = |name| pod.has_pacer(Some(name));
     ensure!(has_pacer("real")? && !has_pacer("eth0")?);
     Ok(())
 }
@@ -120,6 +120,6 @@ fn a_link_that_takes_the_interfaces_index_lifts_nothing() -> Result<()> {
         Ok(())
     })?;
     let qdiscs = node.tc(&format!("qdisc show dev {}", pod.host_end().context("no host end")?))?;
-    ensure!(qdiscs.contains("5745:") && !pod.tc("qdisc show")?.contains("5745:"), "{qdiscs}");
+    ensure!(qdiscs.contains("5745:") && !pod.has_pacer(None)?, "{qdiscs}");
     Ok(())
 }

@@ -98,7 +98,7 @@ fn a_namespace_that_outlives_its_path_is_swept_when_it_ends() -> Result<()> {
     pod.remove()?;
     wait_for_problem(&node, "cannot see the namespace")?;
     ensure!(
-        node.tc(&format!("qdisc show dev {host_end}"))?.contains("5745:") && swept(&node)? == 0.0
+        node.has_pacer(Some(&host_end))? && swept(&node)? == 0.0
     );
 
     drop(process);

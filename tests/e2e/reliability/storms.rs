@@ -98,7 +98,7 @@ fn a_del_that_gave_up_does_not_undo_the_next_add() -> Result<()> {
 
     eventually("the late release is passed over", || {
         ensure!(requests(&node, "release", "abandoned")? == 1.0);
-        ensure!(pod.tc("qdisc show dev eth0")?.contains("5745:"), "the pod has no pacer");
+        ensure!(pod.has_pacer(Some("eth0"))?, "the pod has no pacer");
         ensure_enforced(&node, &pod)
     })?;
     ensure_held(pod.to(&peer))?;

@@ -47,7 +47,7 @@ fn a_connection_outlives_every_rate_from_1k_to_1p() -> Result<()> {
 
     node.weirctl("unset default/web")?;
     eventually("the pacer and the GSO cap are gone", || {
-        ensure!(link()? == before && !node.tc("qdisc show")?.contains("5745:"));
+        ensure!(link()? == before && !node.has_pacer(None)?);
         Ok(())
     })
 }

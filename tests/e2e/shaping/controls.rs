@@ -10,8 +10,7 @@ use std::{
 
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg, setsockopt, sockopt};
 use socket2::{Domain, SockRef, Socket, Type};
-use weir_api::rate::Direction;
-use weir_tests::{prelude::*, traffic::Route};
+use weir_tests::{nft::PacketCounter, prelude::*, traffic::Route};
 
 const DROPPED: &str = "weir_pod_dropped_packets_total";
 
@@ -26,15 +25,16 @@ pub fn cases() -> Vec<Case> {
 }
 
 /// Calls `send` at about three times `rate` for a second or more, and checks that `passed` gives
-/// the rate's worth. A stall of the machine costs what a burst cannot make up for.
+/// the rate's worth. A stall of the machine costs what a burst cannot make up for. Returns how
+/// many did not pass.
 fn ensure_rate(
     rate: u32,
     mut send: impl FnMut() -> Result<()>,
     passed: impl FnOnce() -> Result<u32>,
-) -> Result<()> {
+) -> Result<f64> {
     let (start, mut stalled) = (Instant::now(), 0.0);
-    let mut last = start;
-    for count in 0..3 * rate * 3 / 2 {
+    let (mut last, sent) = (start, 3 * rate * 3 / 2);
+    for count in 0..sent {
         thread::sleep((secs(1) * count / (3 * rate)).saturating_sub(start.elapsed()));
         send()?;
         stalled += last.elapsed().saturating_sub(millis(30)).as_secs_f64();
@@ -47,7 +47,7 @@ fn ensure_rate(
         (0.95 * due(seconds - stalled)..=1.05 * due(seconds)).contains(&passed),
         "{passed} in {seconds:.2} s at {rate}"
     );
-    Ok(())
+    Ok(f64::from(sent) - passed)
 }
 
 fn a_flood_is_held_to_its_packet_rate_and_neighbours_still_answer() -> Result<()> {
@@ -56,19 +56,19 @@ fn a_flood_is_held_to_its_packet_rate_and_neighbours_still_answer() -> Result<()
     let list = Conflist::chained().dual_stack().with(json!({"ingressPacketRate": 100}));
     let mut pod = Pod::new("web")?.annotation("weir/egress-packet-rate", "100");
     node.add(&list, &mut pod)?;
-    for route in [pod.to(&peer), peer.to_v6(&pod)] {
+    for (route, direction) in [(pod.to(&peer), "egress"), (peer.to_v6(&pod), "ingress")] {
         route.reach()?;
         // So that the flood has to find its neighbours again.
         pod.ip("neighbour flush all")?;
         let (sender, receiver, target) = route.udp()?;
         let send = || Ok(sender.send_to(&[0; 64], target).map(drop)?);
-        ensure_rate(100, send, || {
+        let withheld = ensure_rate(100, send, || {
             Ok((0..).take_while(|_| receiver.recv(&mut [0; 64]).is_ok()).count() as u32)
         })?;
-    }
-    for direction in Direction::BOTH {
-        let labels = [("reason", "packet_rate"), ("direction", direction.as_str())];
-        ensure!(node.metrics()?.of(&pod, DROPPED, &labels)? > 100.0, "{direction}");
+        let labels = [("reason", "packet_rate"), ("direction", direction)];
+        let counted = node.metrics()?.of(&pod, DROPPED, &labels)?;
+        // The receiver's socket may have lost some too.
+        ensure!(counted > withheld / 2.0, "{direction}: {counted} of {withheld} are counted");
     }
 
     // One GSO packet puts this pod's clock many seconds ahead.
@@ -109,8 +109,8 @@ fn new_connections_are_held_and_open_ones_are_not() -> Result<()> {
         thread::sleep(millis(100));
 
         // A socket that is closed at once sends one SYN.
-        count_syns(route.to)?;
-        route.from.enter(|| {
+        let syns = PacketCounter::add(route.to, "inet syns", "input", "tcp flags syn")?;
+        let withheld = route.from.enter(|| {
             let connect = || {
                 let socket =
                     Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
@@ -118,28 +118,18 @@ fn new_connections_are_held_and_open_ones_are_not() -> Result<()> {
                 open.write_all(b"x")?;
                 Ok(accepted.read_exact(&mut [0])?)
             };
-            ensure_rate(75, connect, || syns(route.to))
+            ensure_rate(75, connect, || Ok(syns.count()?.try_into()?))
         })?;
         let drops = |reason| {
             node.metrics()?.of(&pod, DROPPED, &[("reason", reason), ("direction", direction)])
         };
-        ensure!(drops("connection_rate")? > 100.0 && drops("packet_rate")? == 0.0, "{direction}");
+        let counted = drops("connection_rate")?;
+        ensure!(counted >= withheld.max(1.0), "{direction}: {counted} of {withheld} are counted");
+        ensure!(drops("packet_rate")? == 0.0, "{direction}");
     }
     let status = node.attachment(&pod)?;
     ensure!(status.conditions.is_empty() && status.egress.enforced, "{status:?}");
     Ok(())
-}
-
-/// The SYNs that have reached a namespace since [`count_syns`].
-fn syns(ns: &Ns) -> Result<u32> {
-    let listed: Value =
-        serde_json::from_str(&ns.run("nft", "--json list counter inet test syns")?)?;
-    Ok(listed["nftables"][1]["counter"]["packets"].as_u64().context("no counter")?.try_into()?)
-}
-
-fn count_syns(ns: &Ns) -> Result<()> {
-    let chain = "chain in { type filter hook input priority 0; tcp flags syn counter name syns; }";
-    ns.nft(&format!("table inet test {{\ncounter syns {{}}\n{chain}\n}}\n")).map(drop)
 }
 
 /// The traffic class of the next datagram, as the receiver sees it.
@@ -178,8 +168,10 @@ fn a_dscp_replaces_the_sockets_own_and_keeps_its_ecn_bits() -> Result<()> {
             }
         }
         ensure!(traffic_class(peer.to(&pod), 8)? == 8, "ingress was marked");
-        let sent = Tcp::lasting(millis(300)).run(pod.to(&peer))?.received.mean();
-        ensure!(sent > 1e6, "marked TCP gets {sent:.0} bit/s");
+        // A wrong checksum would stop it.
+        let marked = Tcp::lasting(secs(60)).start(pod.to(&peer))?;
+        marked.wait_for_more(100_000)?;
+        marked.stop()?;
     }
     Ok(())
 }

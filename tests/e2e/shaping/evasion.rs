@@ -7,7 +7,7 @@ use std::{
 
 use nix::sys::socket::{self, MsgFlags};
 use socket2::{Domain, Socket, Type};
-use weir_tests::prelude::*;
+use weir_tests::{nft::PacketCounter, prelude::*};
 
 use super::flood;
 
@@ -31,7 +31,7 @@ fn a_pod_that_goes_round_its_qdisc_is_still_held() -> Result<()> {
     let node = Node::start()?;
     let (peer, pod) = (node.peer()?, limited_pod(&node)?);
     let load = first_conclusive("the machine offers twice the limit", || {
-        send_past_the_qdisc(&node, &pod)
+        send_past_the_qdisc(&node, &pod, LIMIT)
     })?;
     ensure!(
         (least_load()..=1.1).contains(&load),
@@ -50,9 +50,9 @@ fn a_pod_that_goes_round_its_qdisc_is_still_held() -> Result<()> {
     Ok(())
 }
 
-/// Sends frames for two seconds, and returns how much of the limit the node's
+/// Sends frames for two seconds, and returns how much of `limit` the node's
 /// side of the veth let through. `None` if too little was offered.
-pub fn send_past_the_qdisc(node: &Node, pod: &Pod) -> Result<Option<f64>> {
+pub fn send_past_the_qdisc(node: &Node, pod: &Pod, limit: f64) -> Result<Option<f64>> {
     const PACKET_QDISC_BYPASS: libc::c_int = 20;
     const ETHER_TYPE: [u8; 2] = [0x88, 0xb5];
     #[derive(Clone)]
@@ -72,27 +72,22 @@ pub fn send_past_the_qdisc(node: &Node, pod: &Pod) -> Result<Option<f64>> {
         Ok((sender, address.context("eth0 has no link address")?))
     })?;
     socket::setsockopt(&sender, QdiscBypass, &true)?;
-    let table = "arrivals";
     let host_end = pod.host_end().context("no host end")?;
     // Netfilter's ingress hook comes after TC's.
-    node.nft(&format!(
-        "table netdev {table} {{ chain in {{ type filter hook ingress device {host_end} priority 0; meta protocol 0x88b5 counter; }}; }}"
-    ))?;
+    let hook = format!("ingress device {host_end}");
+    let arrivals = PacketCounter::add(node, "netdev arrivals", &hook, "meta protocol 0x88b5")?;
 
     let frame = [&[0xff; 6][..], &[2; 6], &ETHER_TYPE, &[0; 1486]].concat();
     let (started, mut offered) = (Instant::now(), 0.0);
     while started.elapsed() < secs(2) {
-        if offered > 4.0 * LIMIT * started.elapsed().as_secs_f64() {
+        if offered > 4.0 * limit * started.elapsed().as_secs_f64() {
             std::thread::sleep(Duration::from_millis(1));
         } else if socket::sendto(sender.as_raw_fd(), &frame, &address, MsgFlags::empty()).is_ok() {
             offered += 1500.0 * 8.0;
         }
     }
-    let allowed = LIMIT * started.elapsed().as_secs_f64();
-    let listing = node.run("nft", &format!("list table netdev {table}"))?;
-    node.run("nft", &format!("delete table netdev {table}"))?;
-    let packets = listing.split_whitespace().skip_while(|word| *word != "packets").nth(1);
-    let passed = packets.context("no counter")?.parse::<f64>()? * 1500.0 * 8.0;
+    let allowed = limit * started.elapsed().as_secs_f64();
+    let passed = arrivals.count()? as f64 * 1500.0 * 8.0;
     println!("past the qdisc: {:.2} of the limit", passed / allowed);
     Ok((offered > 2.0 * allowed).then_some(passed / allowed))
 }
@@ -122,8 +117,8 @@ fn a_renamed_interface_keeps_its_limit() -> Result<()> {
     node.start_agent()?;
     node.weirctl("set default/web --egress 1M")?;
     ensure!(
-        pod.tc("qdisc show dev real")?.contains("5745:")
-            && !pod.tc("qdisc show dev eth0")?.contains("5745:")
+        pod.has_pacer(Some("real"))?
+            && !pod.has_pacer(Some("eth0"))?
     );
     Ok(())
 }

@@ -93,7 +93,7 @@ fn ingress_with_no_host_end_is_queued_in_the_pod() -> Result<()> {
     // Only Weir's part of the chain is undone.
     node.call("DEL", &weir_tests::cni::plugin_config(&list, &list.plugins[1], &pod, None), &pod)
         .run()?;
-    ensure!(pod.link_names()? == ["lo", "eth0"] && !pod.tc("qdisc show")?.contains("5745:"));
+    ensure!(pod.link_names()? == ["lo", "eth0"] && !pod.has_pacer(None)?);
     ensure_not_held(peer.to(&pod), 2e6)
 }
 
@@ -102,7 +102,7 @@ fn a_pod_with_no_limit_is_counted_exactly() -> Result<()> {
     let peer = node.peer()?;
     let mut pod = Pod::new("web")?;
     node.add(&Conflist::chained(), &mut pod)?;
-    ensure!(!pod.tc("qdisc show")?.contains("5745:"), "a pod with no limit got a pacer");
+    ensure!(!pod.has_pacer(None)?, "a pod with no limit got a pacer");
     let link_counts = || anyhow::Ok(pod.ip_json("-s link show eth0")?[0]["stats64"].take());
     let uncounted = || {
         // The kernel's own packets can fall between the readings.

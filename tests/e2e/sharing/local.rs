@@ -35,7 +35,7 @@ fn only_what_leaves_the_node_is_shared(list: &Conflist) -> Result<()> {
     ))?;
     let mut host = Ns::clone(&node);
     host.addresses = vec!["198.19.0.1".parse()?];
-    let (direct, service) = (tcp(), tcp().through(SERVICE.parse()?));
+    let (direct, service) = (Tcp::lasting(secs(60)), SERVICE.parse()?);
 
     let segments = a.ip_json("link show eth0")?[0]["gso_max_segs"].take();
     ensure!(segments == 65_535, "packets on the node are cut to {segments} segments");
@@ -46,7 +46,7 @@ fn only_what_leaves_the_node_is_shared(list: &Conflist) -> Result<()> {
     let ways: [(&str, Tcp, Route<'_>); 5] = [
         ("to a pod", direct, a.to(&b)),
         ("to a pod over IPv6", direct, a.to_v6(&b)),
-        ("through a Service", service, a.to(&b)),
+        ("through a Service", direct.through(service), a.to(&b)),
         ("to the node", direct, a.to(&host)),
         ("from the node", direct, host.to(&a)),
     ];
@@ -54,10 +54,7 @@ fn only_what_leaves_the_node_is_shared(list: &Conflist) -> Result<()> {
         route.reach()?;
         let before = charged()?;
         let connection = tcp.start(route)?;
-        // Or as much as an emulated machine manages in a whole run.
-        eventually("a megabyte has arrived", || {
-            (connection.received() > 1_000_000).then_some(()).context(what.to_owned())
-        })?;
+        connection.wait_for_more(1_000_000).context(what)?;
         connection.stop()?;
         // A handshake's first packet cannot be told from one that leaves.
         let bytes = charged()? - before;
@@ -68,6 +65,7 @@ fn only_what_leaves_the_node_is_shared(list: &Conflist) -> Result<()> {
     ensure!(charged()? - before < 2000, "one-way UDP to a pod was charged to the link");
 
     ensure_shared("to another machine", &[a.to(&peer)], &[1.0])?;
+    let service = tcp().through(service);
     for (what, route) in [("in by a NodePort", peer.to(&b)), ("out by a NodePort", b.to(&peer))] {
         let tcp = if route.to.name() == b.ns.name() { service } else { service.fetched() };
         ensure_near(what, &[tcp.run(route)?.steady.goodput() * TCP_OVERHEAD / CAPACITY], &[1.0])?;

@@ -13,7 +13,7 @@ use super::{add, parts, pod, pools, start};
 
 pub fn cases() -> Vec<Case> {
     vec![
-        case!(it_comes_and_goes_under_running_pods_and_leaves_nothing).host_and_oldest(),
+        case!(it_comes_and_goes_under_running_pods_and_leaves_nothing).host_and_oldest().exclusive(),
         case!(a_link_that_cannot_be_shared_is_reported_and_stays_as_it_was).host_only(),
         case!(weirctl_and_the_metrics_show_each_share).host_only(),
         case!(annotations_apply_at_once_and_a_bad_one_changes_nothing).host_only(),
@@ -44,7 +44,7 @@ fn it_comes_and_goes_under_running_pods_and_leaves_nothing() -> Result<()> {
     let (node, peer) = start("{}")?;
     node.ip(&format!("route add default via {}", peer.v4()))?;
     let mut web = add(&node, &Conflist::chained(), Pod::new("web")?)?;
-    // The counters are there, and they move.
+    // The other maps hold counters, which the traffic changes.
     let inventory = || {
         let maps = ["POOLS", "POOL_STATES", "MEMBERSHIPS", "SHARES", "METERS", "LOCAL_ADDRESSES"];
         anyhow::Ok(Inventory::take(&node, &[&web])?.with_maps(&maps.map(str::to_owned)))
@@ -160,11 +160,7 @@ fn annotations_apply_at_once_and_a_bad_one_changes_nothing() -> Result<()> {
         })
     };
     api.put_pod(&web);
-    eventually("the pod is told", || {
-        let mut events = api.requests().into_iter().filter(|it| it.verb == Verb::Create);
-        ensure!(events.any(|it| it.body["reason"] == "BandwidthShareOverruled"));
-        Ok(())
-    })?;
+    api.wait_for_event("BandwidthShareOverruled", "not high")?;
 
     let annotate = |link, budget, class| {
         api.put_node(json!({"weir/link-egress-bandwidth": link}));

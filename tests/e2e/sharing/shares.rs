@@ -98,7 +98,7 @@ fn pods_on_a_macvlan_of_the_link_share_it() -> Result<()> {
     node.peer()?;
     let elsewhere = add(&node, &on("peer1"), Pod::new("elsewhere")?)?;
     ensure!(node.attachment(&elsewhere)?.egress.share.is_none(), "it is on another link");
-    ensure!(!elsewhere.tc("qdisc show")?.contains("5745:"), "a pod in no pool has a pacer");
+    ensure!(!elsewhere.has_pacer(None)?, "a pod in no pool has a pacer");
     Ok(())
 }
 
@@ -115,8 +115,9 @@ fn an_uplinks_pool_holds_across_a_failover() -> Result<()> {
     let out = [a.to(&lan.peer), b.to(&lan.peer)];
     out.iter().try_for_each(|route| route.reach())?;
 
-    let across = tcp().start_over(&out)?;
-    across.wait_for_more(1_000_000)?;
+    // Long enough that the cut falls within it, and that one timeout of TCP's is a small part.
+    let across = Tcp::lasting(secs(5)).warm_up(millis(500)).start_over(&out)?;
+    across.wait_for_more(700_000)?;
     cables[0].cut()?;
     let goodputs = across.wait()?.steady.flow_goodputs;
     let parts: Vec<_> = goodputs.iter().map(|it| it * TCP_OVERHEAD / CAPACITY).collect();

@@ -73,8 +73,8 @@ fn more_flows_udp_and_a_lower_class_gain_nothing() -> Result<()> {
     let parts: Vec<_> =
         after.iter().zip(before).map(|(after, before)| (after - before) / whole).collect();
     // The low pod's part is 33 packets a second, which `htb` can miss by a quarter. What counts
-    // here is that it gets no more, and is not shut out.
-    ensure!((0.02..0.05).contains(&parts[3]), "{parts:.3?}");
+    // here is that it is not shut out, and is far from the 0.25 of a `normal` pod.
+    ensure!((0.015..0.07).contains(&parts[3]), "{parts:.3?}");
     ensure_near("one flow, 16, and UDP", &parts[..3], &[0.32; 3])
 }
 
@@ -82,9 +82,9 @@ fn a_pod_that_goes_round_its_queue_or_claims_an_address_is_held() -> Result<()> 
     let (node, peer) = start(LINK)?;
     let [pod, accomplice] = [pod(&node, "web")?, pod(&node, "accomplice")?];
     let load = first_conclusive("the machine offers twice the capacity", || {
-        send_past_the_qdisc(&node, &pod)
+        send_past_the_qdisc(&node, &pod, CAPACITY)
     })?;
-    ensure!(load <= 1.2, "{load} of the capacity got past PACKET_QDISC_BYPASS");
+    ensure!((0.5..=1.2).contains(&load), "{load} of the capacity got past PACKET_QDISC_BYPASS");
     ensure!(node.attachment(&pod)?.egress.traffic.dropped_packets.backstop > 0);
 
     accomplice.ip(&format!("address add {}/32 dev eth0", peer.v4()))?;

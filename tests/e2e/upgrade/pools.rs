@@ -21,7 +21,7 @@ fn the_last_release_takes_over_and_hands_back() -> Result<()> {
     connection.wait_for_more(10_000_000)?;
     connection.stop()?;
     eventually("the pod has no pacer", || {
-        ensure!(!web.tc("qdisc show")?.contains("5745:"));
+        ensure!(!web.has_pacer(None)?);
         Ok(())
     })?;
     ensure!(node.status()?.problems.is_empty());

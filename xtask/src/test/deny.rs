@@ -29,7 +29,7 @@ pub fn check() -> Result<()> {
     for (manifest, level) in WORKSPACES {
         let mut deny = Command::new(&program);
         deny.current_dir(root()).args(["--locked", "--workspace", "--manifest-path", manifest]);
-        // The exception is for the fuzz targets alone.
+        // Only the fuzz targets need the licence exception in `deny.toml`, so it may go unused.
         deny.args(CHECK).args(["--allow", "license-exception-not-encountered"]);
         for finding in UNUSED_ENTRIES {
             deny.args([level, finding]);

@@ -14,7 +14,7 @@ use std::{
     time::Instant,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use tally::Tally;
 
@@ -161,7 +161,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     if args.on.is_empty() {
         tally.fail_cases_that_never_ran();
     }
-    if env::var("CI").is_ok_and(|value| value == "true") {
+    if is_ci() {
         tally.fail_missing_tools();
     }
     ensure!(!tally.is_empty() || stages == [Stage::Lints], "no test matches");
@@ -177,6 +177,10 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     }
     println!("{}", tally.summary());
     Ok(if tally.failures().is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn is_ci() -> bool {
+    env::var("CI").is_ok_and(|value| value == "true")
 }
 
 /// Downloads wait for the network, and the build for the processor.
@@ -258,6 +262,7 @@ fn end_to_end(
     if !upgrades.is_empty() {
         match setup::previous::programs()? {
             Some(dir) => vars.push((PREVIOUS_RELEASE, dir.to_string_lossy().into_owned())),
+            None if is_ci() => bail!("this checkout lacks the previous release: fetch its history"),
             None => tally.allow_skipping(&upgrades),
         }
     }
