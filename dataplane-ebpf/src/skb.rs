@@ -12,10 +12,10 @@ use aya_ebpf::{
     programs::TcContext,
 };
 use weir_dataplane::{
-    bond::{ARP, MacAddr},
+    bond::MacAddr,
     maps::Slot,
     tcp::{Headers, Segment},
-    wire::{ETHERNET, Network, Size},
+    wire::{ARP, ETHERNET, Network, Size},
 };
 
 /// Go on to the next program: `TCX_NEXT`, and `TC_ACT_UNSPEC` under clsact.
@@ -26,6 +26,9 @@ pub const DROP: i32 = 2;
 const MONOTONIC: u8 = 1;
 
 const DOT1Q: u16 = 0x8100;
+const DOT1AD: u16 = 0x88a8;
+/// The `gso_size` of SCTP, whose segments differ in length.
+const GSO_BY_FRAGS: u32 = 0xffff;
 const PACKET_HOST: u32 = 0;
 const PACKET_OTHERHOST: u32 = 3;
 /// For a change that leaves the sum over the packet as it was.
@@ -115,6 +118,7 @@ impl Skb {
         len: u32;
         wire_len: u32;
         gso_size: u32;
+        gso_segs: u32;
         protocol: u32;
         hash: u32;
         ingress_ifindex: u32;
@@ -145,6 +149,21 @@ impl Skb {
     #[inline(always)]
     pub fn network(self) -> Network {
         Network::of(u16::from_be(self.protocol() as u16))
+    }
+
+    /// Whether the kernel has taken off a tag of VLAN 0, and another is behind it.
+    #[inline(always)]
+    pub fn has_priority_tag_over_another(self) -> bool {
+        matches!(u16::from_be(self.protocol() as u16), DOT1Q | DOT1AD)
+            && self.vlan_present() != 0
+            && self.vlan_tci() & 0xfff == 0
+    }
+
+    /// Moves up to `most` of the first bytes into the linear part.
+    #[inline(always)]
+    pub fn pull(self, most: u32) {
+        // SAFETY: the context is valid, and no pointer into the packet exists.
+        unsafe { helper::bpf_skb_pull_data(self.0, self.len().min(most)) };
     }
 
     /// Bytes at an offset from the network header, or `None` past the end of
@@ -265,7 +284,10 @@ impl Skb {
     #[inline(never)]
     fn gso_packed(self) -> u64 {
         let byte = |offset| self.network_bytes::<1>(offset).map(|[byte]| byte);
-        let size = Size::of(self.len(), self.gso_size(), self.network(), byte);
+        let size = match self.gso_size() {
+            GSO_BY_FRAGS => Size { bytes: self.len(), segments: self.gso_segs().max(1) },
+            gso_size => Size::of(self.len(), gso_size, self.network(), byte),
+        };
         core::hint::black_box(u64::from(size.segments) << 32 | u64::from(size.bytes))
     }
 

@@ -21,7 +21,7 @@ use bytemuck::{Pod, Zeroable};
 pub use self::{
     announcements::{Announcements, MAX_STORED_FRAMES, STORED_FRAME_BYTES},
     balance::{MemberOrder, flow_hash},
-    frame::{ARP, Ethernet, Frame, IngressVerdict, MacAddr, PROBE_PREFIX},
+    frame::{Ethernet, Frame, IngressVerdict, MacAddr, PROBE_PREFIX},
     listener::{Filtering, Interest, Listener, MAX_LISTEN_KEYS},
     port::{BondDropReason, Port},
     state::{ActiveState, FailoverReason, MemberIndex, MemberMask},

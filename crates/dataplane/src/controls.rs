@@ -6,7 +6,7 @@ use crate::{
     shaper::Clock,
     tcp::{self, Headers},
     time::{Instant, Ticks},
-    wire::{Network, TCP},
+    wire::{ARP, ICMPV6, Network, TCP},
 };
 
 /// What an idle clock lets through at once. It adds 4% to the first second.
@@ -18,8 +18,6 @@ const LEAST_NEIGHBOUR_RATE: u64 = 1000;
 /// No charge puts a clock further ahead: it is over 65,536 segments at one a second.
 const MAX_LEAD: Ticks = Ticks::from_millis(100_000_000);
 
-const ARP: u16 = 0x0806;
-const ICMPV6: u8 = 58;
 /// IPv6 extension headers that are followed.
 const MAX_EXTENSIONS: usize = 4;
 
@@ -115,7 +113,8 @@ impl Controls {
     #[inline(always)]
     pub fn decide(&self, kind: Kind, segments: u32, now: Instant) -> Verdict {
         let config = &self.config;
-        if kind == Kind::Opening && !config.connections.admit(&self.connections, segments, now) {
+        let may_open = matches!(kind, Kind::Opening | Kind::Hidden);
+        if may_open && !config.connections.admit(&self.connections, segments, now) {
             return Verdict::OverConnectionRate;
         }
         let fits = match kind {
@@ -135,7 +134,7 @@ pub enum Kind {
     Opening,
     /// ARP, or IPv6's neighbour discovery and the listener reports that it needs.
     Neighbour,
-    /// It may be TCP, but its flags are out of sight.
+    /// It may be TCP, but its flags are out of sight. So it counts as a new connection.
     Hidden,
 }
 
@@ -172,8 +171,7 @@ impl Kind {
             let [word] = packet.words(offset)?.map(u32::from_be);
             let (first, len) = ((word >> 24) as u8, word >> 16 & 0xff);
             offset += match next {
-                ICMPV6 if matches!(first, 130..=137 | 143) => return Some(Self::Neighbour),
-                ICMPV6 => return Some(Self::Other),
+                ICMPV6 => return Self::of_icmpv6(packet, first),
                 // Only the first fragment has the TCP header.
                 44 if word & 0xfff8 != 0 => return Some(Self::Other),
                 44 => 8,
@@ -183,6 +181,19 @@ impl Kind {
             next = first;
         }
         None
+    }
+
+    /// What has come through a router is no neighbour's, or any host could use up their allowance.
+    #[inline(always)]
+    fn of_icmpv6(packet: &(impl Headers + ?Sized), kind: u8) -> Option<Self> {
+        const HOP_LIMIT: u32 = 7;
+        const DESTINATION: u32 = 24;
+        let is_neighbours = match kind {
+            133..=137 => packet.byte(HOP_LIMIT)? == 255,
+            130..=132 | 143 => packet.byte(HOP_LIMIT)? == 1 && packet.byte(DESTINATION)? == 0xff,
+            _ => false,
+        };
+        Some(if is_neighbours { Self::Neighbour } else { Self::Other })
     }
 
     #[inline(always)]

@@ -1,9 +1,15 @@
-//! What a packet costs on the wire.
+//! The protocols' numbers, and what a packet costs on the wire.
 
 /// The length of an Ethernet header.
 pub const ETHERNET: u32 = 14;
+pub const IPV4: u16 = 0x0800;
+pub const ARP: u16 = 0x0806;
+pub const IPV6: u16 = 0x86dd;
+pub const ICMP: u8 = 1;
 pub const TCP: u8 = 6;
 pub const UDP: u8 = 17;
+pub const ICMPV6: u8 = 58;
+pub const SCTP: u8 = 132;
 
 /// IPv6 extension headers that are followed. Any more count as payload.
 const MAX_EXTENSIONS: usize = 4;
@@ -19,8 +25,8 @@ impl Network {
     #[inline(always)]
     pub const fn of(ether_type: u16) -> Self {
         match ether_type {
-            0x0800 => Self::Ipv4,
-            0x86dd => Self::Ipv6,
+            IPV4 => Self::Ipv4,
+            IPV6 => Self::Ipv6,
             _ => Self::Other,
         }
     }

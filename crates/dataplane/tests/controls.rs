@@ -23,8 +23,13 @@ fn tcp(flags: u8) -> Vec<u8> {
 
 /// With extension headers of 8 bytes, each of the kind that `chain` names, up to its last.
 fn ipv6(chain: &[u8], payload: &[u8]) -> Kind {
+    ipv6_to(0x20, 64, chain, payload)
+}
+
+/// `destination` is the address's first byte.
+fn ipv6_to(destination: u8, hop_limit: u8, chain: &[u8], payload: &[u8]) -> Kind {
     let mut packet = vec![0; 40];
-    packet[6] = chain[0];
+    (packet[6], packet[7], packet[24]) = (chain[0], hop_limit, destination);
     chain[1..].iter().for_each(|next| packet.extend([*next, 0, 0, 0, 0, 0, 0, 0]));
     packet.extend(payload);
     Kind::of(0x86dd, &packet[..])
@@ -51,10 +56,21 @@ fn a_syn_is_found_behind_options_and_extension_headers() {
     for kind in [ipv4(0, 0, &syn[..8]), ipv6(&[60, 60, 60, 60, 60, 6], &syn)] {
         assert_eq!(kind, Kind::Hidden);
     }
-    for kind in [Kind::of(0x0806, &[][..]), ipv6(&[58], &[135; 8]), ipv6(&[0, 58], &[143; 8])] {
+    let opening = controls(None, Some(1));
+    let passed = (0..100).filter(|_| opening.decide(Kind::Hidden, 1, at(0)) == Verdict::Pass);
+    assert_eq!(passed.count(), 4, "hidden flags get past the connection rate");
+}
+
+#[test]
+fn what_has_passed_a_router_is_no_neighbours() {
+    let solicitation = |hop_limit| ipv6_to(0x20, hop_limit, &[58], &[135; 8]);
+    let report = |destination| ipv6_to(destination, 1, &[0, 58], &[143; 8]);
+    for kind in [Kind::of(0x0806, &[][..]), solicitation(255), report(0xff)] {
         assert_eq!(kind, Kind::Neighbour);
     }
-    assert_eq!(ipv6(&[58], &[128; 8]), Kind::Other);
+    for kind in [solicitation(254), report(0x20), ipv6_to(0xff, 255, &[58], &[128; 8])] {
+        assert_eq!(kind, Kind::Other);
+    }
 }
 
 #[test]

@@ -50,3 +50,16 @@ fn old_flows_make_room_and_no_other_passes_for_local() {
     assert_eq!((0..50).filter(is_local).count(), 50);
     assert_eq!((6000..u16::MAX).filter(is_local).count(), 0);
 }
+
+#[test]
+fn a_fragment_from_a_service_makes_no_other_local() {
+    let fragment = |direction| {
+        let mut header = [9; 20];
+        (header[0], header[6], header[9]) = (0x45, 0x20, 17);
+        Peer::parse(Network::Ipv4, direction, &header[..]).unwrap()
+    };
+    let flows = LocalFlows::new(7);
+    assert_eq!(fragment(Ingress), fragment(Egress));
+    flows.learn(&fragment(Ingress), true, NOW);
+    assert!(!flows.contains(&fragment(Egress), || NOW));
+}

@@ -15,7 +15,7 @@ use weir_dataplane::{
         },
         topic::Topic,
     },
-    maps::Slot,
+    maps::{Flags, Slot},
 };
 
 use super::maps;
@@ -156,15 +156,19 @@ fn serve(skb: Skb, about: Deferred, census: Census, audience: Audience) -> Optio
             // A frame must not overtake one that the agent still has.
             let is_behind =
                 has_agent && maps::deferred(audience).query(BPF_RB_AVAIL_DATA.into()) != 0;
-            if broadcast.is_cheap(audience)
-                || (!is_behind && backlog.has_room(audience, copies, now))
-            {
+            let has_room = backlog.has_room(audience, copies, now);
+            let should_wait = !broadcast.is_cheap(audience) && (is_behind || !has_room);
+            // All uplinks share the ring, and a full one must not cost a pod a frame that it needs.
+            let may_overtake = has_room && audience == Audience::Interested;
+            if should_wait && has_agent && defer(skb, about, audience).is_some() {
+                true
+            } else if !should_wait || may_overtake {
                 Walk { list, sender: about.sender, topic: about.topic.0 }
                     .run((skb, audience), copy);
                 backlog.add(copies, now, monotonic_nanos());
                 true
             } else {
-                has_agent && defer(skb, about, audience).is_some()
+                false
             }
         }
     };
@@ -181,8 +185,12 @@ fn serve(skb: Skb, about: Deferred, census: Census, audience: Audience) -> Optio
 /// `None` for the wire, and for a pod with no egress limit.
 #[inline(always)]
 fn time_at_limit(skb: Skb, sender: Slot) -> Option<u64> {
-    let config = &crate::maps::attachment(sender)?.shapers[Direction::Egress as usize];
-    (config.is_limited() && !crate::maps::bypassed()).then(|| config.cost(skb.len()).nanos())
+    let attachment = crate::maps::attachment(sender)?;
+    let config = &attachment.shapers[Direction::Egress as usize];
+    // With only pools, the rate there is their capacity.
+    let is_limit = !attachment.flags.intersects(Flags::pools_only(Direction::Egress));
+    (is_limit && config.is_limited() && !crate::maps::bypassed())
+        .then(|| config.cost(skb.len()).nanos())
 }
 
 extern "C" fn copy(turn: u64, (walk, (skb, audience)): &mut (Walk<'_>, (Skb, Audience))) -> i64 {

@@ -2,6 +2,6 @@ apiVersion: v2
 name: weir
 description: Pod bandwidth limits, traffic counters and link failover in eBPF, behind any CNI
 type: application
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0
 keywords: [cni, ebpf, bandwidth, bonding]

@@ -2,12 +2,13 @@
 
 use super::{
     BondFlags, MAX_MEMBERS,
-    frame::{Ethernet, Frame, IPV4, IPV6},
+    frame::{Ethernet, Frame},
     state::{MemberIndex, MemberMask},
 };
+use crate::wire::{IPV4, IPV6, SCTP, TCP, UDP};
 
-/// TCP, UDP and SCTP, whose headers start with the two ports.
-const WITH_PORTS: [u8; 3] = [6, 17, 132];
+/// Their headers start with the two ports.
+const WITH_PORTS: [u8; 3] = [TCP, UDP, SCTP];
 /// IPv4's "more fragments" and the fragment's offset.
 const FRAGMENT: u32 = 0x3fff;
 

@@ -109,7 +109,8 @@ impl Broadcast {
         if clock.charge(cost, burst, now_nanos) { Admission::Granted } else { Admission::Refused }
     }
 
-    /// Whether its copies are made at once, whatever else waits. Announcements come by the hundred.
+    /// Whether its copies are made at once, whatever else waits. An announcement's never are: a
+    /// failover sends hundreds together, which would fill the backlog.
     #[inline(always)]
     pub fn is_cheap(&self, audience: Audience) -> bool {
         self.copies(audience) <= FREE_COPIES && self.topic.kind() != TopicKind::Announcement

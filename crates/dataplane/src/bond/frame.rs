@@ -3,12 +3,9 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::BondDropReason;
+use crate::wire::ETHERNET;
 
-pub const ARP: u16 = 0x0806;
-pub(super) const IPV4: u16 = 0x0800;
-pub(super) const IPV6: u16 = 0x86dd;
 const VLAN_TYPES: [u16; 3] = [0x8100, 0x88a8, 0x9100];
-pub(super) const HEADER_LEN: u32 = 14;
 const TAG_LEN: u32 = 4;
 
 /// A neighbour solicitation that probes a member comes from this prefix and
@@ -93,9 +90,9 @@ impl Ethernet {
     #[inline(always)]
     pub(super) fn payload(&self, frame: impl Frame) -> Option<(u16, u32)> {
         Some(if self.is_tagged() {
-            (u16::from_be_bytes(frame.bytes(HEADER_LEN + 2)?), HEADER_LEN + TAG_LEN)
+            (u16::from_be_bytes(frame.bytes(ETHERNET + 2)?), ETHERNET + TAG_LEN)
         } else {
-            (self.kind, HEADER_LEN)
+            (self.kind, ETHERNET)
         })
     }
 

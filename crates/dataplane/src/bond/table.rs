@@ -2,11 +2,14 @@
 
 use super::{
     GRACE_NANOS, MAX_MEMBERS, MAX_TARGETS,
-    frame::{ARP, Ethernet, Frame, IPV6, IngressVerdict, MacAddr, PROBE_PREFIX},
+    frame::{Ethernet, Frame, IngressVerdict, MacAddr, PROBE_PREFIX},
     port::BondDropReason,
     state::{ActiveState, MemberIndex, MemberMask},
 };
-use crate::cell::AtomicWord;
+use crate::{
+    cell::AtomicWord,
+    wire::{ARP, IPV6},
+};
 
 /// An agent that has not written [`Bond::agent_seen_nanos`] for this long is taken to be gone.
 const AGENT_TIMEOUT_NANOS: u64 = 2_000_000_000;

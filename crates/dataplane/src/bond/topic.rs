@@ -1,26 +1,26 @@
 //! What a broadcast or multicast frame is about, which decides who on an uplink needs it.
 
-use super::frame::{ARP, Ethernet, Frame, HEADER_LEN, IPV4, IPV6, MacAddr};
+use super::frame::{Ethernet, Frame, MacAddr};
+use crate::wire::{ARP, ETHERNET, ICMPV6, IPV4, IPV6};
 
 const RARP: u16 = 0x8035;
 /// ARP's first four bytes, for IPv4 over Ethernet.
 const ARP_FOR_IPV4: [u8; 4] = [0, 1, 8, 0];
 const ARP_REQUEST: [u8; 4] = [6, 4, 0, 1];
-const ARP_SENDER_MAC: u32 = HEADER_LEN + 8;
-const ARP_SENDER: u32 = HEADER_LEN + 14;
-const ARP_TARGET: u32 = HEADER_LEN + 24;
+const ARP_SENDER_MAC: u32 = ETHERNET + 8;
+const ARP_SENDER: u32 = ETHERNET + 14;
+const ARP_TARGET: u32 = ETHERNET + 24;
 
 /// ff02::16. After a failover every pod reports there at once.
 const MLD_ROUTERS: MacAddr = MacAddr::new([0x33, 0x33, 0, 0, 0, 0x16]);
 const IGMP: u8 = 2;
 const HOP_BY_HOP: u8 = 0;
-const ICMPV6: u8 = 58;
 const NEIGHBOUR_SOLICITATION: u8 = 135;
 const NEIGHBOUR_ADVERTISEMENT: u8 = 136;
-const IPV4_PROTOCOL: u32 = HEADER_LEN + 9;
-const IPV6_NEXT_HEADER: u32 = HEADER_LEN + 6;
-const IPV6_DESTINATION: u32 = HEADER_LEN + 24;
-const ICMPV6_TYPE: u32 = HEADER_LEN + 40;
+const IPV4_PROTOCOL: u32 = ETHERNET + 9;
+const IPV6_NEXT_HEADER: u32 = ETHERNET + 6;
+const IPV6_DESTINATION: u32 = ETHERNET + 24;
+const ICMPV6_TYPE: u32 = ETHERNET + 40;
 /// In a neighbour solicitation or advertisement.
 pub const ND_CHECKSUM: u32 = ICMPV6_TYPE + 2;
 const ND_TARGET: u32 = ICMPV6_TYPE + 8;
@@ -96,10 +96,10 @@ impl Topic {
     fn read(header: &Ethernet, frame: impl Frame) -> Option<Self> {
         match header.kind {
             RARP => Some(Self::new(TopicKind::Switches, ListenKey(0))),
-            ARP if frame.bytes(HEADER_LEN)? == ARP_FOR_IPV4 => {
+            ARP if frame.bytes(ETHERNET)? == ARP_FOR_IPV4 => {
                 let (sender, target) = (frame.bytes(ARP_SENDER)?, frame.bytes(ARP_TARGET)?);
                 let (sender, target) = (ListenKey::ipv4(sender), ListenKey::ipv4(target));
-                Some(if sender != target && frame.bytes(HEADER_LEN + 4)? == ARP_REQUEST {
+                Some(if sender != target && frame.bytes(ETHERNET + 4)? == ARP_REQUEST {
                     Self::new(TopicKind::Solicitation, target)
                 } else {
                     Self::new(TopicKind::Announcement, sender)

@@ -10,7 +10,7 @@ use crate::{
     Direction,
     cell::Racy,
     tcp::Headers,
-    wire::{Network, TCP, UDP},
+    wire::{ICMP, ICMPV6, Network, SCTP, TCP, UDP},
 };
 
 /// With [`WAYS`], the most that keeps a table in one 4 KiB allocation.
@@ -52,11 +52,18 @@ impl Peer {
             Network::Other => return None,
         };
         let mut ports = 0;
-        if matches!(protocol, TCP | UDP) {
+        if matches!(protocol, TCP | UDP | SCTP) {
             [ports] = packet.words(offset)?;
         }
         let ports = ports.rotate_left(16 * u32::from(is_sent));
         Some(Self { address, transport: u64::from(protocol) << 32 | u64::from(ports) })
+    }
+
+    /// A Service picks a backend by the ports. So where a fragment has come from, or anything else
+    /// that hides them, says nothing of where the next will go.
+    #[inline(always)]
+    const fn is_one_flow(&self) -> bool {
+        matches!((self.transport >> 32) as u8, TCP | UDP | SCTP | ICMP | ICMPV6)
     }
 }
 
@@ -127,7 +134,7 @@ impl LocalFlows {
             let age = age(found, nanos) | (!found >> 63) << 24;
             oldest = oldest.max(age * WAYS as u64 + way as u64);
         }
-        if is_local {
+        if is_local && peer.is_one_flow() {
             set[black_box(oldest) as usize % WAYS].set(wanted);
         }
     }
