@@ -24,6 +24,7 @@ mod worker;
 
 use weir_api::{
     bond::BondRecord,
+    names::UplinkName,
     record::{Kind, Record},
 };
 
@@ -32,6 +33,13 @@ pub use self::uplink::restore::restore_uplinks;
 pub fn wiring(record: &Record) -> Option<&BondRecord> {
     match &record.kind {
         Kind::Bonded(wiring) => Some(wiring),
+        _ => None,
+    }
+}
+
+pub fn uplink_of(record: &Record) -> Option<&UplinkName> {
+    match wiring(record)? {
+        BondRecord::Uplink { uplink, .. } => Some(uplink),
         _ => None,
     }
 }

@@ -34,7 +34,7 @@ use std::{
 use anyhow::Result;
 use tracing::{info, warn};
 use weir_api::{
-    bond::{BondRecord, VlanId},
+    bond::VlanId,
     bond_status::{BondListing, BondTarget},
     condition::{Condition, Reason},
     names::{AttachmentId, ContainerId, UplinkName},
@@ -435,10 +435,7 @@ impl<B: Backend> Controller<B> {
     }
 
     fn apply_uplinks(&mut self) {
-        let in_use = self.entries.values().filter_map(|entry| match bond::wiring(&entry.record)? {
-            BondRecord::Uplink { uplink, .. } => Some(uplink),
-            _ => None,
-        });
+        let in_use = self.entries.values().filter_map(|entry| bond::uplink_of(&entry.record));
         let desired = desired_uplinks(self.config.current(), &self.cluster.current().node, in_use);
         match self.backend.sync_uplinks(desired) {
             Ok(repairs) => self.status.counters.note_repairs("an uplink", &repairs),

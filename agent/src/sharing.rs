@@ -3,6 +3,7 @@
 //! The programs do the sharing. The agent only keeps their tables, and under `htb` it copies
 //! the rates that they work out.
 
+mod bridges;
 pub mod htb_rates;
 mod links;
 mod locals;

@@ -19,7 +19,7 @@ use kube::{
 use serde::de::DeserializeOwned;
 use tokio::{runtime::Runtime, time::timeout};
 use weir_api::{names::PodName, routes, status::AttachmentStatus};
-use weir_view::live::{self, Sample};
+use weir_view::{live::Sample, remarks};
 
 const SELECTOR: &str = "app.kubernetes.io/name=weir,app.kubernetes.io/component=agent";
 const AT_ONCE: usize = 64;
@@ -55,7 +55,7 @@ pub struct Answers<T> {
 
 impl<T> Answers<T> {
     pub fn ensure_any(self) -> Result<Self> {
-        ensure!(!self.given.is_empty(), "{}", live::silence(&self.silent).join(". "));
+        ensure!(!self.given.is_empty(), "{}", remarks::silence(&self.silent).join(". "));
         Ok(self)
     }
 }
@@ -73,8 +73,12 @@ impl Agents {
         self.client.default_namespace()
     }
 
-    /// From now on only the pod's node is asked, if the user may read the pod.
+    /// From now on only the pod's node is asked, if the user may read the pod and has named
+    /// no node.
     pub fn narrow_to(&mut self, pod: &PodName) {
+        if self.options.node.is_some() {
+            return;
+        }
         let api = Api::<Pod>::namespaced(self.client.clone(), &pod.namespace);
         let found = self
             .runtime
@@ -132,10 +136,10 @@ impl Agents {
             }
         }
         if targets.is_empty() {
-            let place =
-                node.as_ref().map(|node| format!(" on the node {node}")).unwrap_or_default();
+            let place = node.as_ref().map(|node| format!(" on the node {node}; check --node, or"));
+            let place = place.as_deref().unwrap_or(";");
             bail!(
-                "the namespace {namespace} has no agent{place}; give Weir's with --weir-namespace"
+                "the namespace {namespace} has no agent{place} give Weir's with --weir-namespace"
             );
         }
         Ok(targets)

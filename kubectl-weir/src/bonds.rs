@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde_json::json;
 use weir_api::{bond_status::BondListing, routes};
-use weir_view::{bonds::describe, live, output::Output};
+use weir_view::{bonds::describe, output::Output, remarks};
 
 use crate::agents::{Agents, Answers};
 
@@ -19,7 +19,7 @@ pub fn run(out: &Output, agents: &mut Agents, is_wanted: impl Fn(&str) -> bool) 
             blocks.push(lines);
         }
     }
-    live::silence(&silent).iter().for_each(|line| out.note(line));
+    remarks::silence(&silent).iter().for_each(|line| out.note(line));
     out.show(&json!({"nodes": given, "silentNodes": silent}), || match blocks.is_empty() {
         true => vec!["No bonds found.".to_owned()],
         false => blocks.join(&String::new()),

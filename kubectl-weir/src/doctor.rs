@@ -63,7 +63,11 @@ pub fn run(out: &Output, agents: &mut Agents, namespace: Option<&str>) -> Result
         }
     }
     if let Some(namespace) = namespace {
-        for (node, listing) in agents.ask::<Listing>(routes::ATTACHMENTS)?.given {
+        let listings = agents.ask::<Listing>(routes::ATTACHMENTS)?;
+        for (node, cause) in listings.silent.iter().filter(|(node, _)| given.contains_key(*node)) {
+            add(node, State::Failed, format!("it did not list its pods: {cause}"));
+        }
+        for (node, listing) in listings.given {
             for row in listing.attachments.iter().filter(|it| it.namespace == namespace) {
                 for condition in &row.conditions {
                     add(

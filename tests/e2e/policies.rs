@@ -98,7 +98,9 @@ fn a_bad_policy_and_a_refused_watch_loosen_nothing() -> Result<()> {
         if access != PolicyAccess::Allowed {
             node.wait_for_condition(Reason::ApiServerUnreachable, "cannot watch TrafficPolicies")?;
         }
+        api.take_requests();
         add()?;
+        api.wait_for_event("BandwidthLimitOverruled", "is 5M, not 1G")?;
         ensure_limit(&node, &first, "5M")?;
     }
     Ok(())

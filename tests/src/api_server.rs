@@ -22,7 +22,12 @@ pub use self::{
     request::{ApiRequest, Verb},
     store::Resource,
 };
-use crate::{agent::Agent, pod::Pod, sandbox, wait::{eventually, millis}};
+use crate::{
+    agent::Agent,
+    pod::Pod,
+    sandbox,
+    wait::{eventually, millis},
+};
 
 /// The name of the Node that the agent runs on.
 pub const NODE: &str = "node-a";

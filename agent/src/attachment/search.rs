@@ -25,6 +25,9 @@ use weir_net::{
 };
 use weir_wiring::presence;
 
+/// What KubeVirt adds to the name of the interface that the runtime made.
+pub const KUBEVIRT_SUFFIX: &str = "-nic";
+
 /// How long a sandbox gets to say that it has an address. A slower one is found next time.
 const ANSWER_TIME: Duration = Duration::from_millis(20);
 
@@ -145,7 +148,7 @@ impl Search {
     fn way_out<'a>(&'a self, holder: &'a Candidate) -> Result<&'a Candidate, String> {
         let ways: Vec<_> =
             self.0.iter().filter(|it| it.netns == holder.netns && it.leads_out).collect();
-        let renamed = format!("{}-nic", holder.name);
+        let renamed = format!("{}{KUBEVIRT_SUFFIX}", holder.name);
         let to_host: Vec<_> = ways.iter().copied().filter(|it| it.host_end.is_some()).collect();
         match (ways.iter().find(|it| it.name.as_str() == renamed), &to_host[..], &ways[..]) {
             (Some(link), ..) | (None, [link], _) => Ok(link),

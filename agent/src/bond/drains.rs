@@ -83,32 +83,27 @@ impl Drains {
         unknown
     }
 
-    /// Whether `weirctl` has drained a link of this name.
-    pub fn has(&self, bond: BondName<'_>, link: &str) -> bool {
+    /// What `weirctl` has drained. A link that was absent then is there as the node config
+    /// names it, which may be by its MAC or PCI address.
+    pub fn stored(&self, bond: BondName<'_>) -> impl Iterator<Item = &str> {
         let links = match bond {
             BondName::Uplink(name) => self.stored.uplinks.get(name),
             BondName::Attachment(id) => self.stored.attachments.get(&id),
         };
-        links.is_some_and(|links| links.contains(link))
+        links.into_iter().flatten().map(String::as_str)
     }
 
     /// Changes nothing unless the change could be saved.
-    pub fn set(
+    pub fn change(
         &mut self,
         bond: BondName<'_>,
-        link: &str,
-        is_drained: bool,
+        change: impl FnOnce(&mut BTreeSet<String>),
     ) -> Result<(), StoreError> {
         let mut next = self.stored.clone();
-        let links = match bond {
+        change(match bond {
             BondName::Uplink(name) => next.uplinks.entry(name.clone()).or_default(),
             BondName::Attachment(id) => next.attachments.entry(id).or_default(),
-        };
-        if is_drained {
-            links.insert(link.to_owned());
-        } else {
-            links.remove(link);
-        }
+        });
         self.replace(next)
     }
 
@@ -136,16 +131,27 @@ impl Drains {
 
     pub fn mask(&self, bond: BondName<'_>, spec: &BondSpec) -> MemberMask {
         let is_drained = |member: &&MemberName| {
-            let link = spec.member(member.index).map(|it| &it.link);
-            self.has(bond, &member.name) || self.is_annotated(member, link)
+            let link = spec.link(member.index);
+            self.stored(bond).any(|selector| names(selector, member, link))
+                || self.is_annotated(bond, member, link)
         };
         spec.names.iter().filter(is_drained).map(|member| member.index).collect()
     }
 
     /// Whether the annotation names the member, or the host's link that it is a part of.
-    pub fn is_annotated(&self, member: &MemberName, link: Option<&Link>) -> bool {
+    pub fn is_annotated(
+        &self,
+        bond: BondName<'_>,
+        member: &MemberName,
+        link: Option<&Link>,
+    ) -> bool {
+        // Only an uplink's member is in the host's namespace itself.
+        let parent = link.and_then(Link::parent).filter(|_| matches!(bond, BondName::Uplink(_)));
+        let is_beneath = |host: &Link| {
+            parent == Some(host.index) || link.is_some_and(|link| is_part_of(link, host))
+        };
         self.annotated.iter().any(|selector| names(selector, member, link))
-            || link.is_some_and(|link| self.on_host.iter().any(|host| is_part_of(link, host)))
+            || self.on_host.iter().any(is_beneath)
     }
 }
 
@@ -161,7 +167,7 @@ pub fn names(selector: &str, member: &MemberName, link: Option<&Link>) -> bool {
     resolve::find(selector, slice::from_ref(&as_it_came)).is_some()
 }
 
-/// A macvlan or a VLAN on `host`, or a virtual function of it.
+/// A pod's macvlan or VLAN on `host`, or a virtual function of it.
 fn is_part_of(link: &Link, host: &Link) -> bool {
     if link.peer_netns.is_some() && !link.is_pair() {
         return link.peer == Some(host.index);

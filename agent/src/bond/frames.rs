@@ -140,7 +140,7 @@ impl FrameBuilder<'_> {
     }
 
     /// To a group. MLD has hop-by-hop options and goes one hop; neighbour discovery has
-    /// none, and must come with all 255.
+    /// none, and must have a hop limit of 255.
     fn icmpv6(
         self,
         from: Ipv6Addr,

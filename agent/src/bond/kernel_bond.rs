@@ -13,6 +13,7 @@ use weir_api::{
     annotations::DRAINED_LINKS,
     bond::Member,
     bond_status::{BondStatus, Datapath, LinkState, LinkStatus},
+    names::AttachmentId,
 };
 use weir_dataplane::bond::MemberIndex;
 use weir_net::{
@@ -22,7 +23,11 @@ use weir_net::{
 };
 use weir_wiring::endpoint::Endpoint;
 
-use super::{announce_set::MAX_ADDRESSES, drains::Drains, spec::MemberName};
+use super::{
+    announce_set::MAX_ADDRESSES,
+    drains::{BondName, Drains},
+    spec::MemberName,
+};
 use crate::status::bonds::{BondSnapshot, InterfaceFacts};
 
 pub const NO_DRAIN: &str = "the kernel's driver runs this bond, and cannot drain a link";
@@ -34,6 +39,7 @@ const IFLA_BOND_SLAVE_MII_STATUS: u16 = 2;
 const IFLA_BOND_SLAVE_LINK_FAILURE_COUNT: u16 = 3;
 
 pub fn snapshot(
+    id: AttachmentId,
     endpoint: &Endpoint<'_>,
     members: &[Member],
     drains: &Drains,
@@ -48,7 +54,7 @@ pub fn snapshot(
     let mut problems = Vec::new();
     for (index, member) in MemberIndex::all().zip(members) {
         let name = MemberName { index, name: member.name.to_string(), permanent_mac: member.mac };
-        if drains.is_annotated(&name, link_of(member)) {
+        if drains.is_annotated(BondName::Attachment(id), &name, link_of(member)) {
             problems.push(format!("{DRAINED_LINKS} names {}, but {NO_DRAIN}", member.name));
         }
     }

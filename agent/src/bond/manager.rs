@@ -156,7 +156,8 @@ impl BondManager {
             BondRecord::Kernel { members } => {
                 self.outputs.status.add_attachment(slot, BondId::own(slot), record);
                 self.outputs.status.set_facts(slot, kernel_bond::facts(job.endpoint)?);
-                let snapshot = kernel_bond::snapshot(job.endpoint, members, &self.drains)?;
+                let snapshot =
+                    kernel_bond::snapshot(record.id(), job.endpoint, members, &self.drains)?;
                 self.outputs.status.publish(BondId::own(slot), snapshot);
                 return Ok(created);
             }
@@ -246,6 +247,13 @@ impl BondManager {
         self.uplinks.spec(name).map_err(|error| RefusalKind::Unknown.because(error.to_string()))
     }
 
+    fn own(&self, record: &Record) -> Result<(&Arc<BondPort>, &BondSpec), Refusal> {
+        match self.attachments.get(&record.id()) {
+            Some(Bonded { port: Some(port), spec: Some(spec), .. }) => Ok((port, spec)),
+            _ => Err(not_running()),
+        }
+    }
+
     pub fn switch_uplink(
         &self,
         name: &UplinkName,
@@ -263,11 +271,7 @@ impl BondManager {
         host: &Host,
         to: Option<&str>,
     ) -> Result<BondStatus, Refusal> {
-        let Some(Bonded { port: Some(port), spec: Some(spec), .. }) =
-            self.attachments.get(&record.id())
-        else {
-            return Err(not_running());
-        };
+        let (port, spec) = self.own(record)?;
         self.switch(spec, to)?;
         // So that the old link can be unplugged as soon as the command returns.
         worker::sync_links(port, host, &self.failover.monitor).map_err(Refusal::failed)?;
@@ -282,8 +286,10 @@ impl BondManager {
     ) -> Result<BondStatus, Refusal> {
         let id = BondId::own(self.attachments.get(&record.id()).ok_or_else(not_running)?.slot);
         let members = wiring(record).map_or(&[][..], BondRecord::members);
-        let snapshot =
-            || kernel_bond::snapshot(endpoint, members, &self.drains).map_err(Refusal::failed);
+        let snapshot = || {
+            kernel_bond::snapshot(record.id(), endpoint, members, &self.drains)
+                .map_err(Refusal::failed)
+        };
         let status = snapshot()?.status;
         let link = match to {
             Some(name) => Some(
@@ -344,14 +350,10 @@ impl BondManager {
                 format!("{}; use `weirctl failover`, or datapath ebpf", kernel_bond::NO_DRAIN);
             return Err(RefusalKind::Invalid.because(advice));
         }
-        let Some(Bonded { port: Some(port), spec: Some(spec), .. }) =
-            self.attachments.get(&record.id())
-        else {
-            return Err(not_running());
-        };
+        let (port, spec) = self.own(record)?;
         let (port, spec) = (port.clone(), spec.clone());
         self.drain(BondName::Attachment(record.id()), &spec, link, change)?;
-        // As for a switch.
+        // So that the drained link can be unplugged as soon as the command returns.
         worker::sync_links(&port, host, &self.failover.monitor).map_err(Refusal::failed)?;
         self.show(spec.id)
     }
@@ -363,18 +365,24 @@ impl BondManager {
         selector: &str,
         change: DrainChange,
     ) -> Result<(), Refusal> {
-        let link = |member: &MemberName| spec.member(member.index).map(|it| &it.link);
-        let member = spec.names.iter().find(|it| drains::names(selector, it, link(it)));
+        let names = |selector: &str, member: &MemberName| {
+            drains::names(selector, member, spec.link(member.index))
+        };
+        let member = spec.names.iter().find(|member| names(selector, member));
         let name = match member {
             Some(member) => &member.name,
             // It has left the bond since it was drained.
-            None if self.drains.has(bond, selector) => selector,
+            None if self.drains.stored(bond).any(|it| it == selector) => selector,
             None => return Err(no_such_link(&self.show(spec.id)?, selector)),
         };
-        self.drains.set(bond, name, change == DrainChange::Drain).map_err(Refusal::failed)?;
+        let saved = self.drains.change(bond, |links| {
+            links.retain(|it| it != name && !member.is_some_and(|member| names(it, member)));
+            links.extend((change == DrainChange::Drain).then(|| name.to_owned()));
+        });
+        saved.map_err(Refusal::failed)?;
         self.apply_drains().map_err(Refusal::failed)?;
         if change == DrainChange::Undrain
-            && member.is_some_and(|it| self.drains.is_annotated(it, link(it)))
+            && member.is_some_and(|it| self.drains.is_annotated(bond, it, spec.link(it.index)))
         {
             let problem = format!(
                 "{} stays drained by the Node's annotation {DRAINED_LINKS}",
@@ -414,8 +422,7 @@ impl BondManager {
         let mut unknown = self.drains.set_annotated(most, &link::list(&host.netlink)?);
         for (_, spec) in self.specs() {
             for member in &spec.names {
-                let link = spec.member(member.index).map(|it| &it.link);
-                unknown.retain(|selector| !drains::names(selector, member, link));
+                unknown.retain(|it| !drains::names(it, member, spec.link(member.index)));
             }
         }
         let problem = |it| {

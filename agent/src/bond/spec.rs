@@ -144,6 +144,10 @@ impl BondSpec {
         self.members[index.get()].as_ref()
     }
 
+    pub fn link(&self, index: MemberIndex) -> Option<&Link> {
+        self.member(index).map(|member| &member.link)
+    }
+
     pub fn snapshot(&self) -> BondSnapshot {
         let mut links = Vec::new();
         for MemberName { index, name, permanent_mac } in self.names.iter().cloned() {

@@ -226,7 +226,8 @@ impl Uplinks {
         let MemberAttacher { created, problems, .. } = attacher;
         spec.problems = problems;
         spec.drained = drains.mask(BondName::Uplink(name), &spec);
-        spec.max_mtu = desired.mtu;
+        spec.max_mtu =
+            if desired.options.is_some() { desired.mtu } else { last.and_then(|it| it.max_mtu) };
         let mut snapshot = spec.snapshot();
         snapshot.status.uplink = Some(name.clone());
         self.status.publish(id, snapshot);

@@ -16,7 +16,7 @@ use weir_api::{
 use weir_policy::cluster::{Cluster, PodInfo};
 
 use super::backend::Backend;
-use crate::attachment::search::Candidate;
+use crate::attachment::search::{Candidate, KUBEVIRT_SUFFIX};
 
 /// How often a pod that was not found is looked for again.
 const RETRY: Duration = Duration::from_secs(10);
@@ -134,7 +134,7 @@ fn save(
 ) -> Result<AttachmentId> {
     // The runtime's DEL and the defaults go by the name that the interface was made with.
     let interface =
-        link.name.as_str().strip_suffix("-nic").unwrap_or(link.name.as_str()).parse()?;
+        link.name.as_str().strip_suffix(KUBEVIRT_SUFFIX).unwrap_or(link.name.as_str()).parse()?;
     let container_id = ContainerId::adopted(link.netns.cookie);
     let record = synthetic_record(container_id, name, pod, link.netns, interface)?;
     backend.note_interface(&record, link.index)?;

@@ -33,10 +33,7 @@ use weir_net::{
     nsid::NetnsId,
     peer::HostEnd,
 };
-use weir_policy::{
-    sharing::{PoolName, SharedLinks},
-    uplinks::UplinkSpecs,
-};
+use weir_policy::{sharing::SharedLinks, uplinks::UplinkSpecs};
 use weir_wiring::{
     endpoint::{Endpoint, Host},
     link_record::{LinkRecord, LinkRecords},
@@ -62,7 +59,7 @@ use crate::{
     sharing::{
         LinkSpecs, UplinkLinks,
         htb_rates::{HtbRates, Target},
-        pools::{LinkSync, Member, Pools},
+        pools::{Joined, LinkSync, Member, Pools},
     },
     status::{
         counters::RepairKind,
@@ -222,11 +219,10 @@ impl Node {
     }
 
     fn note_htb_pacers(&self, member: &Member<'_>, applied: &Applied) {
-        let budget = PoolName::Namespace(member.record.pod_name().namespace);
-        let names = [applied.pooling.link.as_ref(), Some(&budget)];
+        let (pooling, namespace) = (&applied.pooling, member.record.pod_name().namespace);
         for direction in Direction::BOTH {
             let pools = PoolKind::BOTH.map(|kind| {
-                let name = names[kind as usize].filter(|_| applied.pooling.has(direction, kind));
+                let name = pooling.name(kind, &namespace).filter(|_| pooling.has(direction, kind));
                 name.map(|name| name.id(direction))
             });
             let target = (pools != [None; 2]).then(|| Target {
@@ -312,13 +308,12 @@ impl Backend for Node {
         })?;
         let has_unseen_ingress = self.has_unseen_ingress(id);
         let takeover_plan = job.may_take_over.then_some(plan);
+        let member = Member { record, plan, endpoint: &endpoint, slot };
+        let Joined { pooling, has_changed } = self.pools.join(&member)?;
+        // A bridge can gain or lose its way to the node's link with no event.
+        let stage = if stage == Stage::Resync && has_changed { Stage::Full } else { stage };
         let is_resync = stage == Stage::Resync;
-        let uplink = match bond::wiring(record) {
-            Some(BondRecord::Uplink { uplink, .. }) => Some(uplink),
-            _ => None,
-        };
-        let member = Member { record, plan, endpoint: &endpoint, slot, uplink, is_resync };
-        let pooling = self.pools.join(&member)?;
+        let located = if is_resync { Ok(()) } else { self.pools.note_locals(&member, &pooling) };
         let applied = self.takeover.around(record, &endpoint, takeover_plan, stage, |stage| {
             Applier::new(&mut self.datapath, &endpoint, &self.link_records, id, stage)?.apply(
                 plan,
@@ -343,6 +338,13 @@ impl Backend for Node {
         // With no hook in the pod, only the audit finds ingress that misses the host end.
         // The next pass gives it a queue.
         applied.should_retry |= !has_unseen_ingress && self.has_unseen_ingress(id);
+        // A pod can make this fail by changing its addresses all the time, so no limit waits for it.
+        if let Err(error) = located {
+            let message = format!("cannot tell which traffic stays on the node: {error:#}");
+            let condition = Condition::new(Reason::SharingFailed, message);
+            applied.conditions.push(condition.about(Direction::Egress));
+            applied.should_retry = true;
+        }
         match bonded {
             Ok(created) => applied.created.extend(created),
             Err(error) => {

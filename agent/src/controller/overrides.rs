@@ -48,8 +48,8 @@ pub(super) struct Stored {
     attachments: BTreeMap<AttachmentId, PerDirection<Option<Limit>>>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     shares: BTreeMap<AttachmentId, ShareTerms>,
-    /// They outrank the others, and no two set the same thing. A release that does not know them
-    /// drops them, and so never makes one last.
+    /// Overrides from `--for`. They outrank the lasting ones, and no two set the same field.
+    /// Release 0.1.0 ignores this key, so a rollback ends them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     temporary: Vec<Temporary>,
 }

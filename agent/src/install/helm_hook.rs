@@ -59,9 +59,8 @@ pub fn run(hook: Hook) -> Result<()> {
 async fn wait(client: &Client, args: &WaitArgs) -> Result<()> {
     let timeout = Duration::from_secs(args.timeout_seconds.into());
     let round = round::wait(client, &args.daemon_set, timeout).await;
-    if args.withdraw_resources {
-        resources::withdraw(client, None).await?;
-    }
+    let withdrawn =
+        if args.withdraw_resources { resources::withdraw(client, None).await } else { Ok(()) };
     let Round { failures, silent } = round?;
     ensure!(failures.is_empty(), "{}", failures.join("\n"));
     ensure!(
@@ -70,5 +69,5 @@ async fn wait(client: &Client, args: &WaitArgs) -> Result<()> {
          has an unready pod of the DaemonSet {}",
         args.daemon_set
     );
-    Ok(())
+    withdrawn
 }

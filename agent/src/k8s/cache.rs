@@ -62,8 +62,14 @@ impl WatchCache {
         self.states.iter().all(|state| state.has_synced)
     }
 
-    pub fn is_connected(&self) -> bool {
+    fn is_connected(&self) -> bool {
         self.has_synced() && self.error().is_none()
+    }
+
+    /// Whether the API server answers, even if it refuses the policies.
+    pub fn is_reachable(&self) -> bool {
+        let works = |kind| kind == Kind::Policy || self.states[kind as usize].error.is_none();
+        self.has_synced() && Kind::ALL.into_iter().all(works)
     }
 
     pub fn error(&self) -> Option<&str> {

@@ -63,7 +63,7 @@ pub async fn report(api: ApiClient, status: Arc<StatusStore>, cache: Receiver<Wa
             limiter.set_active(&active.collect(), now);
             let uids: BTreeSet<_> = pods.values().map(|pod| pod.uid.as_str()).collect();
             limiter.retain_pods(|uid| uids.contains(uid));
-            if !cache.is_connected() {
+            if !cache.is_reachable() {
                 continue;
             }
         }

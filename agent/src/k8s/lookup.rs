@@ -3,7 +3,7 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
     time::Duration,
 };
 
@@ -114,7 +114,7 @@ impl Lookup {
     }
 
     fn deadlines(&self) -> MutexGuard<'_, Deadlines> {
-        let mut deadlines = self.deadlines.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut deadlines = crate::sync::lock(&self.deadlines);
         deadlines.retain(|_, deadline| deadline.elapsed() < SAME_ADD);
         deadlines
     }

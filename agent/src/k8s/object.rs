@@ -15,15 +15,12 @@ use weir_api::{
     traffic_policy::{self, Labels, TrafficPolicy},
 };
 use weir_policy::{
-    cluster::{NAMESPACE_NAME_LABEL, PodInfo},
+    cluster::{MAX_POD_LABELS, NAMESPACE_NAME_LABEL, PodInfo},
     keys,
 };
 
 /// On the mirror of a static pod: the UID under which the kubelet runs it.
 const MIRROR: &str = "kubernetes.io/config.mirror";
-
-/// A tenant may put a megabyte of labels on each pod. The first by name are kept.
-const MAX_POD_LABELS: usize = 256;
 
 /// Displays as messages name what is watched.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display)]
@@ -232,7 +229,7 @@ impl From<RawMetadata> for Metadata {
         Self {
             uid: annotations.remove(MIRROR).unwrap_or(raw.uid),
             annotations: ours(annotations, is_pod),
-            labels: labels.take(if is_pod { MAX_POD_LABELS } else { usize::MAX }).collect(),
+            labels: labels.take(if is_pod { MAX_POD_LABELS + 1 } else { usize::MAX }).collect(),
             name: raw.name,
             namespace: raw.namespace,
             resource_version: raw.resource_version,

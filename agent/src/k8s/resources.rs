@@ -183,7 +183,7 @@ pub async fn advertise(
 
 /// With the version of the Node that they are for. `None` until all that they go by is known.
 fn offers(status: &StatusStore, cache: &WatchCache) -> Option<(PerDirection<Offer>, String)> {
-    if !status.has_started() || !cache.is_connected() {
+    if !status.has_started() || !cache.is_reachable() {
         return None;
     }
     let mut offers = PerDirection::<Offer>::default();

@@ -183,7 +183,7 @@ fn add_agent(page: &mut Page, reader: &StatusReader) -> Result<()> {
     for (name, help, value) in [
         (
             "weir_agent_attachments",
-            "Pod interfaces that the agent serves.",
+            "Pod interfaces that the agent lists.",
             status.attachments as f64,
         ),
         (

@@ -123,7 +123,7 @@ async fn answer(
     }
 }
 
-/// It asks the kernel, since the runtime may not have polled a new connection yet.
+/// It asks the kernel, since Tokio may not have polled a new connection yet.
 fn has_hung_up(stream: &UnixStream) -> bool {
     let mut polled = [PollFd::new(stream.as_fd(), PollFlags::empty())];
     poll(&mut polled, PollTimeout::ZERO).is_ok_and(|count| count > 0)

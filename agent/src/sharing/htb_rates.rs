@@ -46,7 +46,7 @@ pub struct Target {
     pub has_exempt_subnets: bool,
 }
 
-type Key = (Slot, bool);
+type Key = (Slot, Direction);
 
 /// Tells the loop whom to serve.
 #[derive(Clone, Default)]
@@ -66,7 +66,7 @@ struct Active {
 impl HtbRates {
     /// Call it whenever the pacers have been set up, which resets their rates.
     pub fn set(&self, slot: Slot, direction: Direction, target: Option<Target>) {
-        let (mut targets, key) = (lock(&self.targets), (slot, direction == Direction::Egress));
+        let (mut targets, key) = (lock(&self.targets), (slot, direction));
         match target {
             Some(target) => targets.insert(key, Arc::new(target)),
             None => targets.remove(&key),
@@ -125,8 +125,7 @@ fn sending(maps: &PoolMaps, targets: &BTreeMap<Key, Arc<Target>>) -> BTreeSet<Ke
 }
 
 impl Active {
-    fn copy(&mut self, maps: &PoolMaps, host: &Netlink, (slot, is_egress): Key) -> Result<()> {
-        let direction = Direction::from_index(is_egress.into());
+    fn copy(&mut self, maps: &PoolMaps, host: &Netlink, (slot, direction): Key) -> Result<()> {
         let [link, budget] = PoolKind::BOTH.map(|kind| {
             self.target.pools[kind as usize]?;
             maps.share(ShareId::new(slot, direction, kind)).filter(|it| it.bits_per_second() != 0)

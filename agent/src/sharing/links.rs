@@ -1,9 +1,6 @@
 //! From what the node config says of a shared link to the host's links, and their capacity.
 
-use std::{
-    collections::BTreeMap,
-    time::{Duration, Instant},
-};
+use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use weir_api::{
@@ -20,8 +17,7 @@ use weir_net::{
 use weir_policy::sharing::{Capacities, NodeLink, SharedLinks};
 use weir_wiring::endpoint::{Endpoint, Host};
 
-/// How long a bridge's ports are taken to stay as they are. Listing them lists every pod's link.
-const BRIDGE_MEMORY: Duration = Duration::from_secs(30);
+use super::bridges::Bridges;
 
 /// All that the links' pools depend on, beside the links themselves.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -34,7 +30,7 @@ pub struct LinkSpecs {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct UplinkLinks {
     pub all: Vec<IfIndex>,
-    /// Of the active one.
+    /// Of the links in use, together.
     pub speed: Option<Rate>,
 }
 
@@ -77,58 +73,36 @@ impl SharedLink {
             }
         }
     }
-}
 
-/// The host's bridges, each with those of its ports that lead off the node.
-#[derive(Default)]
-pub struct Bridges(Option<(Instant, BTreeMap<IfIndex, Vec<Link>>)>);
-
-impl Bridges {
-    fn outer_ports(&mut self, host: &Host, bridge: IfIndex) -> Result<&[Link]> {
-        let is_known = |(read, ports): &(Instant, BTreeMap<_, _>)| {
-            read.elapsed() < BRIDGE_MEMORY && ports.contains_key(&bridge)
-        };
-        if !self.0.as_ref().is_some_and(is_known) {
-            let mut ports = BTreeMap::from([(bridge, Vec::new())]);
-            for link in link::list(&host.netlink)? {
-                let Some(controller) = link.controller else { continue };
-                let is_outer = !link.is_pair() && !link.is_kind("tun");
-                ports.entry(controller).or_default().extend(is_outer.then_some(link));
-            }
-            self.0 = Some((Instant::now(), ports));
-        }
-        Ok(self.0.as_ref().map_or(&[], |(_, ports)| &ports[&bridge]))
-    }
-
-    /// Whether nothing but pods is on the bridge.
-    pub fn has_only_pods(
-        &mut self,
+    /// Whether nothing but pods is on the bridge, so that its traffic never takes this link.
+    pub fn is_apart_from(
+        &self,
+        bridges: &mut Bridges,
         host: &Host,
         bridge: IfIndex,
-        node: &SharedLink,
     ) -> Result<bool> {
-        let mut is_shared = node.device == Some(bridge);
-        for index in &node.metered {
+        let mut is_shared = self.device == Some(bridge);
+        for index in &self.metered {
             let link = link::by_index(&host.netlink, *index)?;
             is_shared |= link.is_some_and(|link| link.controller == Some(bridge));
         }
-        Ok(!is_shared && self.outer_ports(host, bridge)?.is_empty())
+        Ok(!is_shared && bridges.outer_ports(host, bridge)?.is_empty())
     }
 
-    /// Whether the interface's traffic leaves the node by its link.
-    pub fn leads_to(
-        &mut self,
-        node: &SharedLink,
+    /// Whether the interface's traffic leaves the node by this link.
+    pub fn carries(
+        &self,
+        bridges: &mut Bridges,
         endpoint: &Endpoint<'_>,
         is_primary: bool,
     ) -> Result<bool> {
-        let is_ours = |index| node.device == Some(index) || node.metered.contains(&index);
+        let is_ours = |index| self.device == Some(index) || self.metered.contains(&index);
         let host = endpoint.host;
         if let Some(end) = endpoint.host_end() {
             let Some(bridge) = end.link.controller.filter(|_| !is_primary) else {
                 return Ok(end.is_on_host);
             };
-            let ports = self.outer_ports(host, bridge)?;
+            let ports = bridges.outer_ports(host, bridge)?;
             return Ok(end.is_on_host
                 && (ports.is_empty() || ports.iter().any(|port| is_ours(port.index))));
         }
@@ -143,7 +117,7 @@ impl Bridges {
     }
 
     /// The node's link, with no capacity yet.
-    pub fn find_node_link(&mut self, host: &Host, spec: &NodeLink) -> Result<SharedLink> {
+    pub fn of_node(host: &Host, spec: &NodeLink, bridges: &mut Bridges) -> Result<Self> {
         let device = match &spec.device {
             Some(name) => (link::by_name(&host.netlink, name).ok().flatten())
                 .with_context(|| format!("link.device: this node has no link {}", Quoted(name)))?,
@@ -153,7 +127,7 @@ impl Bridges {
         };
         // What a bridge forwards passes none of its own hooks.
         let metered = match device.is_kind("bridge") {
-            true => self.outer_ports(host, device.index)?.to_vec(),
+            true => bridges.outer_ports(host, device.index)?.to_vec(),
             false => vec![device.clone()],
         };
         ensure!(
@@ -162,9 +136,10 @@ impl Bridges {
             device.name,
             metered.len()
         );
-        let sysfs = Sysfs::mount(&host.netns)?;
-        let speed = |link: &Link| sysfs.link(&link.name).ok()?.speed()?.rate();
-        Ok(SharedLink {
+        // Only `auto` needs the speed, and it reports that there is none.
+        let sysfs = Sysfs::mount(&host.netns).ok();
+        let speed = |link: &Link| sysfs.as_ref()?.link(&link.name).ok()?.speed()?.rate();
+        Ok(Self {
             speed: metered.iter().filter_map(speed).max(),
             metered: metered.iter().map(|link| link.index).collect(),
             device: Some(device.index),

@@ -48,7 +48,7 @@ impl Memberships {
         Ok(())
     }
 
-    /// Removes the pools that are no budget with a member, and for which `is_wanted` is false.
+    /// Removes each pool that `is_wanted` rejects, except a budget that still has a member.
     pub fn retain_pools(
         &mut self,
         maps: &mut PoolMaps,
@@ -65,15 +65,16 @@ impl Memberships {
     }
 
     /// Without a `membership` the share leaves its pool. A budget goes with its last member.
+    /// Says whether anything changed.
     pub fn set(
         &mut self,
         maps: &mut PoolMaps,
         id: ShareId,
         membership: Option<Membership>,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let old = self.members.get(&id).copied();
         if old == membership {
-            return Ok(());
+            return Ok(false);
         }
         if let Some(membership) = membership {
             maps.set_membership(id, membership)?;
@@ -91,7 +92,7 @@ impl Memberships {
                 self.write(maps, pool, PoolConfig { guaranteed: self.sum(pool), ..*config })?;
             }
         }
-        Ok(())
+        Ok(true)
     }
 
     /// Writes everything again. An agent that died between two writes may have left a pool or a

@@ -7,10 +7,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use weir_api::{
     condition::{Condition, Reason},
-    names::UplinkName,
     paths::BpfDir,
     rate::{Direction, PerDirection, Rate},
     record::Record,
@@ -28,12 +27,16 @@ use weir_policy::{
 use weir_wiring::endpoint::{Endpoint, Host};
 
 use super::{
-    links::{Bridges, LinkSpecs, SharedLink},
+    bridges::Bridges,
+    links::{LinkSpecs, SharedLink},
     locals::{self, Locals},
     memberships::Memberships,
     meters::{self, Metering, Meters},
 };
-use crate::status::{counters::RepairKind, pools::LinkSnapshot, store::StatusStore};
+use crate::{
+    bond,
+    status::{counters::RepairKind, pools::LinkSnapshot, store::StatusStore},
+};
 
 /// How often the links' speeds and hooks are checked when nothing is known to have changed.
 const RESYNC_INTERVAL: Duration = Duration::from_secs(2);
@@ -53,10 +56,12 @@ pub struct Member<'a> {
     pub plan: &'a Plan,
     pub endpoint: &'a Endpoint<'a>,
     pub slot: Slot,
-    /// The one that it is on.
-    pub uplink: Option<&'a UplinkName>,
-    /// Whether nothing is known to have changed since the last pass.
-    pub is_resync: bool,
+}
+
+pub struct Joined {
+    pub pooling: Pooling,
+    /// Whether it has entered or left a pool, or its claim is another.
+    pub has_changed: bool,
 }
 
 pub struct Pools {
@@ -138,7 +143,7 @@ impl Pools {
         let mut links = BTreeMap::new();
         if let Some(spec) = &specs.shared.node {
             let last = self.in_kernel(host, &PoolName::Node);
-            match self.bridges.find_node_link(host, spec) {
+            match SharedLink::of_node(host, spec, &mut self.bridges) {
                 Ok(mut link) => {
                     link.set_capacities("link", spec.capacities, last.capacities, problems);
                     links.insert(PoolName::Node, link);
@@ -270,32 +275,31 @@ impl Pools {
 
     /// The link whose pool the attachment belongs in, if that is shared.
     fn link_of(&mut self, member: &Member<'_>) -> Result<Option<PoolName>> {
-        if let Some(uplink) = member.uplink {
+        if let Some(uplink) = bond::uplink_of(member.record) {
             return Ok(
                 Some(PoolName::Uplink(uplink.clone())).filter(|it| self.links.contains_key(it))
             );
         }
         let Some(node) = self.links.get(&PoolName::Node) else { return Ok(None) };
         let leads_there =
-            self.bridges.leads_to(node, member.endpoint, member.record.is_primary())?;
+            node.carries(&mut self.bridges, member.endpoint, member.record.is_primary())?;
         Ok(leads_there.then_some(PoolName::Node))
     }
 
     /// Puts the attachment in its pools, and takes it out of any other. The programs go by that
     /// once its entry has the flags of what is returned.
-    pub fn join(&mut self, member: &Member<'_>) -> Result<Pooling> {
+    pub fn join(&mut self, member: &Member<'_>) -> Result<Joined> {
         let Member { record, plan, slot, .. } = *member;
         let mut pooling = Pooling { link: self.link_of(member)?, ..Pooling::default() };
-        let budget = PoolName::Namespace(record.pod_name().namespace);
+        let (namespace, mut has_changed) = (record.pod_name().namespace, false);
         for id in ShareId::all(slot) {
-            let direction = id.direction();
-            let (pool, capacity) = match (id.kind(), &pooling.link) {
-                (PoolKind::Link, None) => (&budget, None),
-                (PoolKind::Link, Some(link)) => (link, self.links[link].capacities[direction]),
-                (PoolKind::Budget, _) => (&budget, plan.terms.budgets[direction]),
+            let (direction, pool) = (id.direction(), pooling.name(id.kind(), &namespace));
+            let capacity = match id.kind() {
+                PoolKind::Link => pool.as_ref().and_then(|it| self.links[it].capacities[direction]),
+                PoolKind::Budget => plan.terms.budgets[direction],
             };
-            let Some(capacity) = capacity else {
-                self.memberships.set(&mut self.maps, id, None)?;
+            let (Some(pool), Some(capacity)) = (pool, capacity) else {
+                has_changed |= self.memberships.set(&mut self.maps, id, None)?;
                 continue;
             };
             let pool = pool.id(direction);
@@ -306,24 +310,23 @@ impl Pools {
             }
             let claim =
                 Claim { guarantee: plan.guarantee(direction), weight: plan.terms.class.weight() };
-            self.memberships.set(&mut self.maps, id, Some(Membership { pool, claim }))?;
+            has_changed |=
+                self.memberships.set(&mut self.maps, id, Some(Membership { pool, claim }))?;
             pooling.capacities[direction][id.kind() as usize] = Some(capacity);
         }
-        if !member.is_resync {
-            self.note_locals(member, pooling.link == Some(PoolName::Node))
-                .context("cannot tell which traffic stays on the node")?;
-        }
-        Ok(pooling)
+        Ok(Joined { pooling, has_changed })
     }
 
-    fn note_locals(&mut self, member: &Member<'_>, is_on_node_link: bool) -> Result<()> {
+    /// Tells the programs which of the attachment's traffic stays on the node.
+    pub fn note_locals(&mut self, member: &Member<'_>, pooling: &Pooling) -> Result<()> {
         let Member { endpoint, slot, plan, .. } = *member;
+        let is_on_node_link = pooling.link == Some(PoolName::Node);
         let Some(node) = self.links.get(&PoolName::Node).filter(|_| is_on_node_link) else {
             return self.forget_locals(slot);
         };
         let mut bridge = endpoint.host_end().and_then(|end| end.link.controller);
         if let Some(index) = bridge
-            && !self.bridges.has_only_pods(endpoint.host, index, node)?
+            && !node.is_apart_from(&mut self.bridges, endpoint.host, index)?
         {
             bridge = None;
         }
@@ -341,7 +344,9 @@ impl Pools {
     }
 
     pub fn leave(&mut self, slot: Slot) -> Result<()> {
-        ShareId::all(slot).try_for_each(|id| self.memberships.set(&mut self.maps, id, None))?;
+        for id in ShareId::all(slot) {
+            self.memberships.set(&mut self.maps, id, None)?;
+        }
         self.forget_locals(slot)
     }
 }

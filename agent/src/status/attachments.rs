@@ -179,7 +179,9 @@ fn direction_status(
         None => (None, None),
     };
     let Controls { packet_rate, connection_rate, dscp } = decision.controls.clone();
+    let is_observed = decision.controls.config().is_set() && plan.mode == Mode::Observe;
     DirectionStatus {
+        controls_not_enforced: is_observed.then(|| OBSERVING.to_owned()),
         limit_bits_per_second: decision.limit.map(|limit| limit.rate),
         burst_bits: decision.limit.and_then(|limit| limit.burst),
         source,

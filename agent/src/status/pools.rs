@@ -91,7 +91,7 @@ impl PoolReader {
         &self,
         links: &[LinkSnapshot],
         attachments: &[Arc<AttachmentSnapshot>],
-    ) -> BTreeMap<(PoolName, u8), PoolStatus> {
+    ) -> BTreeMap<(PoolName, Direction), PoolStatus> {
         let mut named: BTreeMap<_, _> =
             links.iter().map(|link| (link.pool.clone(), (link.name.clone(), link.speed))).collect();
         for snapshot in attachments {
@@ -116,7 +116,7 @@ impl PoolReader {
                     bytes: metered.chain(missed).sum(),
                     members: Vec::new(),
                 };
-                pools.insert((pool.clone(), direction as u8), status);
+                pools.insert((pool.clone(), direction), status);
             }
         }
         pools
@@ -126,14 +126,12 @@ impl PoolReader {
         let (sampled_nanos, attachments) = (monotonic_nanos()?, store.attachments());
         let mut pools = self.pools(&store.links().0, &attachments);
         for snapshot in &attachments {
-            let budget = PoolName::Namespace(snapshot.status.namespace.clone());
-            for (kind, name) in
-                PoolKind::BOTH.into_iter().zip([snapshot.pooling.link.clone(), Some(budget)])
-            {
+            for kind in PoolKind::BOTH {
+                let name = snapshot.pooling.name(kind, &snapshot.status.namespace);
                 for direction in Direction::BOTH {
                     if let Some(share) = self.share_in(snapshot, direction, kind)
                         && let Some(pool) =
-                            name.clone().and_then(|it| pools.get_mut(&(it, direction as u8)))
+                            name.clone().and_then(|it| pools.get_mut(&(it, direction)))
                     {
                         add_member(pool, snapshot, share);
                     }

@@ -139,6 +139,10 @@ impl StatusReader {
             if snapshot.counts_peers && (by_hook.bytes != 0 || by_link[direction].bytes == 0) {
                 side.peer_bytes = peer_bytes(groups, optional);
             }
+            let has_rate = side.packet_rate.is_some() || side.connection_rate.is_some();
+            if bypass && (has_rate || side.dscp.is_some()) {
+                side.controls_not_enforced = Some(BYPASSED.to_owned());
+            }
             if bypass && side.enforced {
                 side.enforced = false;
                 side.not_enforced = Some(BYPASSED.to_owned());

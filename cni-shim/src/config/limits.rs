@@ -145,7 +145,7 @@ fn share_terms(root: &Object<'_>) -> Result<ShareTerms> {
     Ok(terms)
 }
 
-/// As with the stock plugin's keys, a rate of 0 is no limit.
+/// A rate of 0 is the same as none, since templates write that for a key that is not set.
 fn control_terms(root: &Object<'_>) -> Result<ControlTerms> {
     let mut terms =
         ControlTerms { dscp: root.read("dscp", Value::parse_scalar)?, ..Default::default() };

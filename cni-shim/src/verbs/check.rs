@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use weir_api::{
+    bond::BondRecord,
     json::Value,
     record::{Kind, Phase, Record},
 };
@@ -56,7 +57,9 @@ pub fn check(call: &Call<'_>) -> Result<()> {
             weir_wiring::ipam::call(&lease, "CHECK", Some(&sandbox.reference.path))?;
         }
     }
-    let need = if call.requires_agent() { Need::Required } else { Need::None };
+    let in_ebpf =
+        matches!(&record.kind, Kind::Bonded(bond) if matches!(**bond, BondRecord::Links { .. }));
+    let need = if in_ebpf || call.requires_agent() { Need::Required } else { Need::None };
     Agent::new(run_dir).apply(key.id(), need)
 }
 

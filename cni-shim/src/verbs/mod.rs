@@ -7,7 +7,10 @@ mod gc;
 use std::io::Read;
 
 use serde_json::json;
-use weir_api::lease::{IpamPlugin, Lease};
+use weir_api::{
+    bond::BondMode,
+    lease::{IpamPlugin, Lease},
+};
 
 use crate::{
     agent::Agent,
@@ -37,11 +40,16 @@ impl Call<'_> {
         Ok(self.ipam()?.map(|plugin| ipam::lease(key, plugin)))
     }
 
-    /// Whether ADD fails without the agent.
+    /// Whether the config alone says that ADD fails without the agent.
     pub fn requires_agent(&self) -> bool {
         let in_ebpf = match &self.config.wiring {
             Wiring::Chained | Wiring::Routed(_) => false,
-            Wiring::Bonded(bond, _) => bond.datapath != Datapath::Kernel,
+            Wiring::Bonded(bond, _) => match bond.datapath {
+                Datapath::Ebpf => true,
+                // The kernel's driver takes `balance-xor`, where there is one.
+                Datapath::Auto => bond.options.mode == BondMode::ActiveBackup,
+                Datapath::Kernel => false,
+            },
             Wiring::Uplink(..) => true,
         };
         in_ebpf || self.config.on_agent_down == OnAgentDown::Deny

@@ -133,7 +133,7 @@ impl AttachmentStatus {
 pub struct DirectionStatus {
     pub limit_bits_per_second: Option<Rate>,
     pub burst_bits: Option<Burst>,
-    /// `None` also for a limit from a policy, which release 0.1.0 could not read here.
+    /// `None` for a policy's limit, which `policy` names. Release 0.1.0 would refuse a new variant.
     pub source: Option<LimitSource>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub policy: Option<PolicySource>,
@@ -143,6 +143,9 @@ pub struct DirectionStatus {
     pub connection_rate: Option<Sourced<Frequency>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dscp: Option<Sourced<Dscp>>,
+    /// Why those three are set aside: by bypass, or in observe mode.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub controls_not_enforced: Option<String>,
     /// Whether the kernel holds traffic to the limit. False without a limit.
     pub enforced: bool,
     /// Why a limit that was asked for is not enforced.

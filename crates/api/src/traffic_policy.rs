@@ -42,7 +42,17 @@ enum Operator {
 impl Selector {
     /// `label` gives the object's value for a key.
     pub fn matches<'a>(&self, label: impl Fn(&str) -> Option<&'a str>) -> bool {
-        self.0.iter().all(|Requirement { key, operator, values }| {
+        self.may_match(label, |_| true)
+    }
+
+    /// The same for an object of which only some labels are known. A term about any other passes.
+    pub fn may_match<'a>(
+        &self,
+        label: impl Fn(&str) -> Option<&'a str>,
+        is_known: impl Fn(&str) -> bool,
+    ) -> bool {
+        let mut terms = self.0.iter().filter(|term| is_known(&term.key));
+        terms.all(|Requirement { key, operator, values }| {
             let value = label(key);
             let is_listed = value.is_some_and(|value| values.iter().any(|it| it == value));
             match operator {

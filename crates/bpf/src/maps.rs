@@ -231,24 +231,30 @@ impl ShaperMaps {
         Ok(tolerate(libc::ENOENT, self.optional_counters.remove(&slot.0))?)
     }
 
-    /// Exempt subnets go first and come last, so that no limited peer passes meanwhile.
+    /// The steps that can exempt a peer come last, so that no limited one passes meanwhile.
     pub fn set_unshaped(&mut self, slot: Slot, subnets: &BTreeMap<IpNet, Peers>) -> Result<()> {
         let entry = |(subnet, peers): (&IpNet, &Peers)| (subnet_key(slot, subnet), *peers as u8);
         let wanted: BTreeMap<_, _> = subnets.iter().map(entry).collect();
         let held = self.subnets.entry(slot).or_default();
-        let mut gone: Vec<_> = held.keys().filter(|it| !wanted.contains_key(it)).copied().collect();
-        gone.sort_by_key(|key| held[key]);
-        for (len, subnet) in gone {
-            tolerate(libc::ENOENT, self.unshaped.remove(&Key::new(len, PodValue(subnet))))?;
-            held.remove(&(len, subnet));
-        }
-        let mut new: Vec<_> = wanted.iter().filter(|(key, it)| held.get(key) != Some(it)).collect();
-        new.sort_by_key(|(_, peers)| **peers == Peers::Exempt as u8);
-        for (&(len, subnet), &peers) in new {
-            self.unshaped.insert(&Key::new(len, PodValue(subnet)), peers, 0).with_context(
-                || format!("cannot exempt a subnet; a node holds {} in all", maps::MAX_SUBNETS),
-            )?;
-            held.insert((len, subnet), peers);
+        let gone = held.iter().filter(|(key, _)| !wanted.contains_key(key));
+        let new = wanted.iter().filter(|(key, it)| held.get(key) != Some(it));
+        let is_exempt = |peers: &u8| *peers == Peers::Exempt as u8;
+        let mut steps: Vec<_> = (gone.map(|(key, it)| (!is_exempt(it), *key, None)))
+            .chain(new.map(|(key, it)| (is_exempt(it), *key, Some(*it))))
+            .collect();
+        // Among those that tighten and those that loosen, removals make room first.
+        steps.sort_by_key(|(loosens, _, peers)| (*loosens, peers.is_some()));
+        for (_, (len, subnet), peers) in steps {
+            let key = Key::new(len, PodValue(subnet));
+            if let Some(peers) = peers {
+                self.unshaped.insert(&key, peers, 0).with_context(|| {
+                    format!("cannot exempt a subnet; a node holds {} in all", maps::MAX_SUBNETS)
+                })?;
+                held.insert((len, subnet), peers);
+            } else {
+                tolerate(libc::ENOENT, self.unshaped.remove(&key))?;
+                held.remove(&(len, subnet));
+            }
         }
         if wanted.is_empty() {
             self.subnets.remove(&slot);

@@ -176,7 +176,7 @@ fn installed(chain: &[Entry]) -> Result<Option<(usize, Undo)>, ConfigError> {
     Ok(None)
 }
 
-/// The stock entry that Weir can stand in for.
+/// The stock plugin's entry.
 fn stock_entry<'a>(chain: &'a [Entry<'a>]) -> Option<&'a Entry<'a>> {
     chain.iter().skip(1).find(|entry| entry.kind() == STOCK_SHAPER)
 }

@@ -16,10 +16,13 @@ use crate::{annotated::Annotated, keys::Object};
 
 /// Every namespace has its name in this label, so it is not kept.
 pub const NAMESPACE_NAME_LABEL: &str = "kubernetes.io/metadata.name";
+/// A tenant may put a megabyte of labels on each pod, so only the first by name are kept. One
+/// more than this is kept, to show that there were too many.
+pub const MAX_POD_LABELS: usize = 256;
 /// The node's key in [`Cluster::last_good`]. No namespace has a slash in its name.
 const NODE: &str = "/";
 
-/// Empty without Kubernetes. It holds only the annotations that Weir reads.
+/// Empty without Kubernetes. Of the annotations, it holds only those that are meant for Weir.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Cluster {
     pub node: Annotations,
@@ -95,7 +98,7 @@ impl Cluster {
         }
     }
 
-    pub fn namespace_of(&self, record: &Record) -> Option<&Annotations> {
+    fn namespace_of(&self, record: &Record) -> Option<&Annotations> {
         self.namespaces.get(&record.pod.as_ref()?.namespace)
     }
 

@@ -3,8 +3,6 @@
 #[cfg(test)]
 mod tests;
 
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
 use weir_api::{
     annotations,
@@ -85,15 +83,6 @@ impl Source {
     }
 }
 
-impl fmt::Display for Source {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Plain(source) => source.fmt(f),
-            Self::Policy(policy) => write!(f, "{} {}", <&str>::from(policy.kind), policy.name),
-        }
-    }
-}
-
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Decision {
     pub limit: Option<Bandwidth>,
@@ -142,24 +131,23 @@ pub fn plan(record: &Record, chosen: Override, config: &NodeConfig, cluster: &Cl
         None => sources.decide(direction),
     });
     let mode = mode(config, cluster).0;
-    let mut terms = sharing::terms(record, chosen.share, config, cluster, policies);
-    let (mut invalid_subnets, mut ignored_subnets) = (Vec::new(), Vec::new());
-    let unshaped = sources.unshaped(&mut invalid_subnets, &mut ignored_subnets);
+    // These concern both directions.
+    let (mut all_invalid, mut all_overruled) = (Vec::new(), Vec::new());
+    let mut terms =
+        sharing::terms(record, chosen.share, config, cluster, policies, &mut all_invalid);
+    let unshaped = sources.unshaped(&mut all_invalid, &mut all_overruled);
+    all_overruled.extend(policies.doubt());
     for direction in Direction::BOTH {
         let Decision { invalid, overruled, controls, .. } = &mut directions[direction];
-        overruled.extend(ignored_subnets.iter().cloned());
-        invalid.extend(invalid_subnets.iter().cloned());
+        overruled.extend(all_overruled.iter().cloned());
+        invalid.extend(all_invalid.iter().cloned());
         let budget = sharing::budget(record, direction, config, cluster, invalid);
         terms.budgets[direction] = budget.filter(|_| mode == Mode::Enforce);
         let (configured, pod) = (record.limits.controls, sources.pod_annotations());
         *controls =
             controls::Sources { direction, configured, pod, policies, invalid, overruled }.decide();
     }
-    let mut invalid = Vec::new();
-    let steers_windows = sources.steers(&mut invalid);
-    if directions.ingress.limit.is_some() {
-        directions.ingress.invalid.extend(invalid);
-    }
+    let steers_windows = sources.steers(&mut directions.ingress.invalid);
     Plan {
         stray_keys: sources.stray_keys(),
         policies: policies.names(),

@@ -57,6 +57,14 @@ pub struct Pooling {
 }
 
 impl Pooling {
+    /// The pool of this kind that an attachment of `namespace` would be in.
+    pub fn name(&self, kind: PoolKind, namespace: &str) -> Option<PoolName> {
+        match kind {
+            PoolKind::Link => self.link.clone(),
+            PoolKind::Budget => Some(PoolName::Namespace(namespace.to_owned())),
+        }
+    }
+
     pub fn has(&self, direction: Direction, kind: PoolKind) -> bool {
         self.capacities[direction][kind as usize].is_some()
     }
@@ -143,11 +151,12 @@ pub(crate) fn terms(
     config: &NodeConfig,
     cluster: &Cluster,
     policies: &Selected<'_>,
+    invalid: &mut Vec<String>,
 ) -> Terms {
     let unconfigured = LinkConfig::default();
     let link = config.link.as_ref().unwrap_or(&unconfigured);
     let (sources, mut overruled) = (Sources { record, link, cluster, policies }, Vec::new());
-    let class = chosen.class.unwrap_or_else(|| sources.class(&mut overruled));
+    let class = chosen.class.unwrap_or_else(|| sources.class(invalid, &mut overruled));
     let guarantees = PerDirection::from_fn(|direction| {
         let of_policy = policies.first(|it| it.share.guarantee[direction]).unwrap_or_default().0;
         let asked = || sources.guarantee(direction, &mut overruled).max(of_policy);
@@ -171,9 +180,9 @@ impl Sources<'_> {
     }
 
     /// A pod that names no class must not rise past the highest either.
-    fn class(&self, overruled: &mut Vec<String>) -> Class {
+    fn class(&self, invalid: &mut Vec<String>, overruled: &mut Vec<String>) -> Class {
         let asked = (self.record.limits.share.class)
-            .or_else(|| self.cluster.of_pod(self.record).read(annotations::CLASS, overruled));
+            .or_else(|| self.cluster.of_pod(self.record).read(annotations::CLASS, invalid));
         if let Some((class, policy)) = self.policies.first(|it| it.share.class) {
             if let Some(asked) = asked.filter(|asked| *asked > class) {
                 overruled.push(format!(
@@ -183,7 +192,7 @@ impl Sources<'_> {
             return asked.unwrap_or(class).min(class);
         }
         let namespace = self.cluster.of_namespace(self.record);
-        let (most, source) = match namespace.read(annotations::MAX_CLASS, overruled) {
+        let (most, source) = match namespace.read(annotations::MAX_CLASS, invalid) {
             Some(most) => (most, "the namespace's weir/max-class"),
             None => (self.link.max_class, "link.maxClass in the node config"),
         };

@@ -43,6 +43,10 @@ impl Subnets {
                 }
             }
         }
+        // `10.1.0.0/1 6` must not exempt half of all addresses.
+        if subnets.problem.is_some() {
+            subnets.good.retain(|subnet| *subnet == subnet.trunc());
+        }
         subnets
     }
 }

@@ -8,8 +8,9 @@ use weir_api::{
 };
 
 use crate::{
-    live::{self, Live, LiveAttachment, PerSecond},
+    live::{Live, LiveAttachment, PerSecond},
     output::{self, Output},
+    remarks,
 };
 
 /// A direction that uses this much of its limit is held by it.
@@ -18,7 +19,7 @@ const LABEL_WIDTH: usize = 17;
 
 /// `live` has that pod's interfaces, and no others.
 pub fn show(out: &Output, pod: &PodName, live: &Live) -> Result<()> {
-    live::silence(&live.silent_nodes).iter().for_each(|line| out.note(line));
+    remarks::silence(&live.silent_nodes).iter().for_each(|line| out.note(line));
     if live.attachments.is_empty() {
         bail!("Weir knows no pod {pod}; `list` shows those that it does");
     }
@@ -74,11 +75,13 @@ fn facts(attachment: &LiveAttachment, direction: Direction) -> Vec<(&'static str
         rate += &format!(", {:.0}% of the limit", used * 100.0);
     }
     let mut facts = vec![("Rate", rate), ("Limit", limit(side))];
-    facts.extend(side.packet_rate.as_ref().map(|it| ("Packets", sourced(it, " a second"))));
+    facts.extend(side.packet_rate.as_ref().map(|it| ("Packets", sourced(side, it, " a second"))));
     facts.extend(
-        side.connection_rate.as_ref().map(|it| ("Connections", sourced(it, " new ones a second"))),
+        side.connection_rate
+            .as_ref()
+            .map(|it| ("Connections", sourced(side, it, " new ones a second"))),
     );
-    facts.extend(side.dscp.as_ref().map(|it| ("DSCP", sourced(it, ""))));
+    facts.extend(side.dscp.as_ref().map(|it| ("DSCP", sourced(side, it, ""))));
     facts.extend(side.share.map(|it| {
         let (share, guarantee) =
             (PerSecond(it.share_bits_per_second), PerSecond(it.guarantee_bits_per_second));
@@ -107,8 +110,13 @@ fn facts(attachment: &LiveAttachment, direction: Direction) -> Vec<(&'static str
     facts
 }
 
-fn sourced(setting: &Sourced<impl std::fmt::Display>, unit: &str) -> String {
-    format!("{}{unit}, from the {}", setting.value, setting.source)
+fn sourced(
+    side: &DirectionStatus,
+    setting: &Sourced<impl std::fmt::Display>,
+    unit: &str,
+) -> String {
+    let lifted = side.controls_not_enforced.as_ref().map(|why| format!("; not enforced: {why}"));
+    format!("{}{unit}, from the {}{}", setting.value, setting.source, lifted.unwrap_or_default())
 }
 
 fn limit(side: &DirectionStatus) -> String {

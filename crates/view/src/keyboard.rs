@@ -24,15 +24,21 @@ pub enum Waited {
     Quit,
 }
 
-/// Holds the terminal's settings as they were, and puts them back when it is dropped.
-pub struct Keyboard(Option<Termios>);
+/// Has a terminal pass on each key at once, and puts its settings back when it is dropped.
+struct Keyboard(Termios);
+
+/// A program in a pipe or in the background leaves the terminal alone. So does any between two
+/// waits, where Ctrl-C must still end a request that hangs.
+pub fn wait(span: Duration) -> Result<Waited> {
+    if !io::stdout().is_terminal() || tcgetpgrp(io::stdin()) != Ok(getpgrp()) {
+        thread::sleep(span);
+        return Ok(Waited::Whole);
+    }
+    Keyboard::open()?.wait(span)
+}
 
 impl Keyboard {
-    /// A program in a pipe or in the background leaves the terminal alone.
-    pub fn open() -> Result<Self> {
-        if !io::stdout().is_terminal() || tcgetpgrp(io::stdin()) != Ok(getpgrp()) {
-            return Ok(Self(None));
-        }
+    fn open() -> Result<Self> {
         let saved = termios::tcgetattr(io::stdin())?;
         let mut keys = saved.clone();
         keys.local_flags.remove(LocalFlags::ICANON | LocalFlags::ECHO);
@@ -40,14 +46,10 @@ impl Keyboard {
         keys.control_chars[Index::VINTR as usize] = termios::_POSIX_VDISABLE;
         keys.control_chars[Index::VMIN as usize] = 1;
         termios::tcsetattr(io::stdin(), SetArg::TCSANOW, &keys)?;
-        Ok(Self(Some(saved)))
+        Ok(Self(saved))
     }
 
-    pub fn wait(&self, span: Duration) -> Result<Waited> {
-        let Some(saved) = &self.0 else {
-            thread::sleep(span);
-            return Ok(Waited::Whole);
-        };
+    fn wait(self, span: Duration) -> Result<Waited> {
         let (stdin, end) = (io::stdin(), Instant::now() + span);
         while let Some(left) = end.checked_duration_since(Instant::now()) {
             let mut ready = [PollFd::new(stdin.as_fd(), PollFlags::POLLIN)];
@@ -60,25 +62,19 @@ impl Keyboard {
             if read(&stdin, &mut key)? == 0 || key.eq_ignore_ascii_case(b"q") {
                 return Ok(Waited::Quit);
             }
-            if key[0] == saved.control_chars[Index::VINTR as usize] {
-                self.restore();
+            if key[0] == self.0.control_chars[Index::VINTR as usize] {
+                drop(self);
                 raise(Signal::SIGINT)?;
                 return Ok(Waited::Quit);
             }
         }
         Ok(Waited::Whole)
     }
-
-    fn restore(&self) {
-        if let Some(saved) = &self.0 {
-            // It fails only for a terminal that has gone.
-            let _ = termios::tcsetattr(io::stdin(), SetArg::TCSANOW, saved);
-        }
-    }
 }
 
 impl Drop for Keyboard {
     fn drop(&mut self) {
-        self.restore();
+        // It fails only for a terminal that has gone.
+        let _ = termios::tcsetattr(io::stdin(), SetArg::TCSANOW, &self.0);
     }
 }

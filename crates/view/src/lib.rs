@@ -7,5 +7,6 @@ mod keyboard;
 pub mod list;
 pub mod live;
 pub mod output;
+pub mod remarks;
 pub mod table;
 pub mod top;

@@ -4,8 +4,9 @@ use anyhow::Result;
 use weir_api::status::AttachmentStatus;
 
 use crate::{
-    live::{self, Live, LiveAttachment},
+    live::{Live, LiveAttachment},
     output::{self, Output},
+    remarks,
     table::Table,
 };
 
@@ -13,7 +14,7 @@ use crate::{
 const WIDE: usize = 120;
 
 pub fn show(out: &Output, live: &Live) -> Result<()> {
-    live::silence(&live.silent_nodes).iter().for_each(|line| out.note(line));
+    remarks::silence(&live.silent_nodes).iter().for_each(|line| out.note(line));
     out.show(live, || {
         if live.attachments.is_empty() {
             out.note("No pod interfaces found.");
@@ -39,12 +40,12 @@ fn lines(live: &Live) -> Vec<String> {
         };
         cells.extend([
             rates.ingress.bits.to_string(),
-            live::limit_cell(&status.ingress),
+            remarks::limit_cell(&status.ingress),
             rates.egress.bits.to_string(),
-            live::limit_cell(&status.egress),
+            remarks::limit_cell(&status.egress),
             sources(status, width.is_some_and(|width| width < WIDE)),
         ]);
-        let remarks = live::remarks(status);
+        let remarks = remarks::about(status);
         if width.is_none() {
             cells.push(remarks.join("; "));
         } else {

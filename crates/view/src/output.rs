@@ -52,9 +52,9 @@ impl Output {
     }
 }
 
-/// The terminal's width. A pipe has none, so that a script gets whole names.
+/// `COLUMNS`, or else the terminal's width. A pipe has none, so that a script gets whole names.
 pub fn width() -> Option<usize> {
-    let columns = env::var("COLUMNS").ok().and_then(|text| text.parse().ok());
+    let columns = env::var("COLUMNS").ok().and_then(|text| text.parse().ok()).filter(|it| *it > 0);
     columns.or(terminal_size::terminal_size_of(io::stdout()).map(|(width, _)| width.0.into()))
 }
 

@@ -10,9 +10,10 @@ use anyhow::Result;
 use weir_api::{rate::Direction, text::Quoted};
 
 use crate::{
-    keyboard::{Keyboard, Waited},
-    live::{self, Live, LiveAttachment, PerSecond, Sample},
+    keyboard::{self, Waited},
+    live::{Live, LiveAttachment, PerSecond, Sample},
     output::{self, Format, Output, Reader},
+    remarks,
     table::Table,
 };
 
@@ -55,9 +56,8 @@ fn interval(text: &str) -> Result<Duration, String> {
 
 pub fn run(out: &Output, args: &Args, mut sample: impl FnMut() -> Result<Sample>) -> Result<()> {
     let mut before = sample()?;
-    let keyboard = Keyboard::open()?;
     for _ in 0..args.count.unwrap_or(u64::MAX) {
-        if keyboard.wait(args.interval)? == Waited::Quit {
+        if keyboard::wait(args.interval)? == Waited::Quit {
             break;
         }
         let after = match sample() {
@@ -132,10 +132,10 @@ fn lines(live: &Live) -> Vec<String> {
         table.row(names.chain([
             status.interface.to_string(),
             rates.ingress.bits.to_string(),
-            live::limit_cell(&status.ingress),
+            remarks::limit_cell(&status.ingress),
             percent(Direction::Ingress),
             rates.egress.bits.to_string(),
-            live::limit_cell(&status.egress),
+            remarks::limit_cell(&status.egress),
             percent(Direction::Egress),
             PerSecond(Order::Drops.weigh(attachment)).to_string(),
             format!("{:.1}ms", Order::Delay.weigh(attachment) as f64 / 1e6),
@@ -147,6 +147,6 @@ fn lines(live: &Live) -> Vec<String> {
     let count = live.attachments.len();
     let summary = format!("Interfaces: {count}. In bit/s: ingress {ingress}, egress {egress}.");
     let silence =
-        live::silence(&live.silent_nodes).into_iter().flat_map(|it| output::wrapped(&it, 2));
+        remarks::silence(&live.silent_nodes).into_iter().flat_map(|it| output::wrapped(&it, 2));
     [summary].into_iter().chain(silence).chain(table.lines(output::width())).collect()
 }

@@ -49,7 +49,7 @@ pub struct LinkRecord {
     /// The links whose `txqueuelen` was 0, while they may have a qdisc of Weir's.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub zero_queue_len: Vec<End>,
-    /// What that sysctl of the pod's was, while the agent has changed it.
+    /// The pod's former `net.ipv4.tcp_tso_rtt_log`, while the agent has changed it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tcp_tso_rtt_log: Option<String>,
 }

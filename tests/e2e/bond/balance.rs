@@ -8,7 +8,7 @@ use weir_tests::{
     prelude::*,
 };
 
-use super::tools::{BROADCAST, OneWay, add_pod, link};
+use super::tools::{BROADCAST, OneWay, add_pod, link, mac};
 
 const FLOWS: u16 = 24;
 /// Unlike any text in a header.

@@ -1,8 +1,9 @@
 //! Keeping traffic off a link, and being told when no spare is left.
 
 use weir_api::{
-    bond_status::{Detection, LinkState},
+    bond_status::{BondListing, Detection, LinkState},
     condition::Reason,
+    protocol::Request,
 };
 use weir_tests::{
     api_server::ApiServer,
@@ -19,6 +20,7 @@ pub fn cases() -> Vec<Case> {
     vec![
         case!(a_drain_loses_nothing_and_outlasts_bounces_and_restarts).host_only(),
         case!(the_nodes_annotation_drains_uplinks_and_pods_links).host_only(),
+        case!(a_drain_finds_a_link_by_its_parent_or_after_its_absence).host_only(),
         case!(the_kernel_avoids_a_drained_link_too).needs(Need::Fentry).host_and_oldest(),
         case!(status_and_doctor_warn_of_a_weak_bond).host_and_newest(),
     ]
@@ -134,6 +136,31 @@ fn the_nodes_annotation_drains_uplinks_and_pods_links() -> Result<()> {
     node.wait_until_active(&own, &macvlans[0])?;
     ensure!(node.status()?.problems.is_empty());
     Ok(())
+}
+
+fn a_drain_finds_a_link_by_its_parent_or_after_its_absence() -> Result<()> {
+    let (node, lan, api) = (Node::new()?, Lan::new()?, ApiServer::start()?);
+    let [a, b] = lan.cables(&node, Nic::Macvlan)?;
+    node.write_config(&format!("uplinks: {{lan: {{links: [{}, {}, slot3]}}}}", a.name, b.name))?;
+    api.put_node(json!({KEY: format!("pf-{}", a.name)}));
+    node.start_agent_with(api.agent())?;
+    let wait_for_drained = |wanted: &[&str]| {
+        eventually(&format!("{wanted:?} are drained"), || {
+            let links =
+                node.ask::<BondListing>(Request::Bonds)?.bonds.pop().context("no bond")?.links;
+            let drained = links.iter().filter(|it| it.drained).map(|it| it.name.as_str());
+            ensure!(drained.eq(wanted.iter().copied()), "{links:?}");
+            Ok(())
+        })
+    };
+    wait_for_drained(&[&a.name])?;
+
+    node.weirctl("drain slot3 --uplink lan")?;
+    lan.named_cable(&node, Nic::Veth, "late")?;
+    node.ip("link property add dev late altname slot3")?;
+    wait_for_drained(&[&a.name, "late"])?;
+    node.weirctl("undrain late --uplink lan")?;
+    wait_for_drained(&[&a.name])
 }
 
 fn the_kernel_avoids_a_drained_link_too() -> Result<()> {

@@ -7,7 +7,7 @@ use weir_tests::{
 };
 
 use super::tools::{
-    BROADCAST, Bonded, OneWay, count_at_switch, add_pod, link, mac, send_frame, wait_for_carrier,
+    BROADCAST, Bonded, OneWay, add_pod, count_at_switch, link, mac, send_frame, wait_for_carrier,
 };
 
 pub fn cases() -> Vec<Case> {

@@ -191,6 +191,7 @@ fn other_modes_use_the_kernels_driver() -> Result<()> {
         node.add(&list, &mut pod)?;
         let settings = link(&pod, "net3")?["linkinfo"]["info_data"].take();
         ensure!(conflist::with(settings.clone(), expected) == settings, "{keys}: {settings}");
+        node.check(&list, &pod).context("a bond of the driver's needs no agent")?;
         if keys["datapath"] == "kernel" {
             ensure!(link(&pod, "nic0")?["master"] == "net3");
             pod.to(&switch).reach()?;

@@ -97,9 +97,7 @@ fn a_namespace_that_outlives_its_path_is_swept_when_it_ends() -> Result<()> {
     let (process, host_end) = (pod.open()?, pod.host_end().context("no host end")?);
     pod.remove()?;
     wait_for_problem(&node, "cannot see the namespace")?;
-    ensure!(
-        node.has_pacer(Some(&host_end))? && swept(&node)? == 0.0
-    );
+    ensure!(node.has_pacer(Some(host_end))? && swept(&node)? == 0.0);
 
     drop(process);
     eventually("the pod is swept", || {

@@ -10,7 +10,7 @@ use std::{
 
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg, setsockopt, sockopt};
 use socket2::{Domain, SockRef, Socket, Type};
-use weir_tests::{nft::PacketCounter, prelude::*, traffic::Route};
+use weir_tests::{lan::raw::RawSocket, nft::PacketCounter, prelude::*, traffic::Route};
 
 const DROPPED: &str = "weir_pod_dropped_packets_total";
 
@@ -21,6 +21,7 @@ pub fn cases() -> Vec<Case> {
             .exclusive(),
         case!(new_connections_are_held_and_open_ones_are_not).host_and_oldest().exclusive(),
         case!(a_dscp_replaces_the_sockets_own_and_keeps_its_ecn_bits).host_and_oldest(),
+        case!(a_packet_socket_hides_nothing_in_a_page_or_behind_tags).host_and_oldest(),
     ]
 }
 
@@ -89,6 +90,9 @@ fn a_flood_is_held_to_its_packet_rate_and_neighbours_still_answer() -> Result<()
 
     node.weirctl("bypass on")?;
     ensure!(Numbered::every(millis(2)).count(200).run(pod.to(&peer))?.lost == 0, "bypass lifts it");
+    let described = node.weirctl("describe default/web")?;
+    let line = described.lines().rfind(|line| line.contains("Packets:"));
+    ensure!(line.is_some_and(|line| line.contains("not enforced")), "{described}");
     Ok(())
 }
 
@@ -173,5 +177,35 @@ fn a_dscp_replaces_the_sockets_own_and_keeps_its_ecn_bits() -> Result<()> {
         marked.wait_for_more(100_000)?;
         marked.stop()?;
     }
+    Ok(())
+}
+
+fn a_packet_socket_hides_nothing_in_a_page_or_behind_tags() -> Result<()> {
+    const FRAMES: u64 = 20;
+    let node = Node::start()?;
+    let mut pod = Pod::new("web")?.annotation("weir/dscp", "cs1");
+    pod = pod.annotation("weir/egress-connection-rate", "1");
+    node.add(&Conflist::chained(), &mut pod)?;
+    let host_end = pod.host_end().context("no host end")?;
+    pod.ip("link set eth0 mtu 9000")?;
+    node.ip(&format!("link set {host_end} mtu 9000"))?;
+    // Netfilter's ingress hook comes after TC's.
+    let hook = format!("ingress device {host_end}");
+    let all = PacketCounter::add(&node, "netdev sent", &hook, "ether saddr 02:02:02:02:02:02")?;
+    let marked = PacketCounter::add(&node, "netdev marked", &hook, "@nh,8,6 8")?;
+
+    // A frame of more than a page has only its Ethernet header in the linear part.
+    let mut udp = vec![0; 5000];
+    udp[..10].copy_from_slice(&[0x45, 46 << 2, 0x13, 0x88, 0, 0, 0, 0, 64, 17]);
+    let socket = RawSocket::open(&pod, "eth0")?;
+    let send = |tags: &[u8]| socket.send(&[&[2; 12][..], tags, &[8, 0], &udp].concat());
+    for _ in 0..FRAMES {
+        send(&[0x81, 0, 0, 0, 0x81, 0, 0, 0])?;
+        send(&[])?;
+    }
+    marked.reaches(FRAMES)?;
+    ensure!(all.count()? == FRAMES, "{} frames have passed", all.count()?);
+    let drops = node.attachment(&pod)?.egress.traffic.dropped_packets;
+    ensure!((drops.backstop, drops.total()) == (FRAMES, FRAMES), "{drops:?}");
     Ok(())
 }

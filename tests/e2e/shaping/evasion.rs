@@ -116,9 +116,6 @@ fn a_renamed_interface_keeps_its_limit() -> Result<()> {
     node.stop_agent()?;
     node.start_agent()?;
     node.weirctl("set default/web --egress 1M")?;
-    ensure!(
-        pod.has_pacer(Some("real"))?
-            && !pod.has_pacer(Some("eth0"))?
-    );
+    ensure!(pod.has_pacer(Some("real"))? && !pod.has_pacer(Some("eth0"))?);
     Ok(())
 }

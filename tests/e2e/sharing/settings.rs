@@ -13,7 +13,9 @@ use super::{add, parts, pod, pools, start};
 
 pub fn cases() -> Vec<Case> {
     vec![
-        case!(it_comes_and_goes_under_running_pods_and_leaves_nothing).host_and_oldest().exclusive(),
+        case!(it_comes_and_goes_under_running_pods_and_leaves_nothing)
+            .host_and_oldest()
+            .exclusive(),
         case!(a_link_that_cannot_be_shared_is_reported_and_stays_as_it_was).host_only(),
         case!(weirctl_and_the_metrics_show_each_share).host_only(),
         case!(annotations_apply_at_once_and_a_bad_one_changes_nothing).host_only(),

@@ -9,7 +9,7 @@ use weir_tests::{
     slow_link::{TCP_OVERHEAD, UDP_OVERHEAD},
 };
 
-use super::{CAPACITY, LINK, add, ensure_near, ensure_shared, parts, pod, pools, start, tcp};
+use super::{CAPACITY, LINK, add, ensure_near, ensure_shared, parts, pod, pools, start};
 
 pub fn cases() -> Vec<Case> {
     vec![

@@ -11,7 +11,7 @@ use weir_api::{
     status::AttachmentStatus,
     text::Quoted,
 };
-use weir_view::live;
+use weir_view::remarks;
 
 use crate::Context;
 
@@ -112,7 +112,7 @@ fn confirmation(status: &AttachmentStatus) -> String {
         let guarantee = guarantee.filter(|bits| *bits != 0).map(Guarantee::from);
         parts.extend(guarantee.map(|it| format!("{direction} guarantee {it}")));
     }
-    parts.extend(live::remarks(status));
+    parts.extend(remarks::about(status));
     let lifted = status.conditions.iter().filter(|it| it.reason == Reason::CapLifted);
     parts.extend(lifted.map(ToString::to_string));
     parts.join("; ")

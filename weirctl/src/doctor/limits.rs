@@ -15,7 +15,7 @@ use weir_net::{
     netlink::Netlink,
     tc::filter::{self, Filter, TcAttachType},
 };
-use weir_view::live;
+use weir_view::remarks;
 
 use super::{Evidence, Finding};
 
@@ -79,7 +79,7 @@ fn judge(mut row: AttachmentStatus, is_lifted: bool) -> Option<Finding> {
     if is_lifted {
         (row.ingress.not_enforced, row.egress.not_enforced) = (None, None);
     }
-    let remarks = live::remarks(&row).join("; ");
+    let remarks = remarks::about(&row).join("; ");
     let detail = format!("{} {}: {remarks}", row.pod_name(), row.interface);
     if remarks.is_empty() {
         return None;

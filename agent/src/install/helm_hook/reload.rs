@@ -39,7 +39,7 @@ pub struct Args {
 }
 
 enum Outcome {
-    /// Or the pod has gone, and the next one starts with the new config.
+    /// The agent has the config, or its pod has gone and the next one starts with it.
     InForce,
     Refused(String),
 }

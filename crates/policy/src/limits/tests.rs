@@ -3,7 +3,7 @@ use serde_json::json;
 use weir_api::{annotations::Annotations, sharing::Class, traffic_policy::TrafficPolicy};
 
 use super::*;
-use crate::cluster::PodInfo;
+use crate::cluster::{MAX_POD_LABELS, PodInfo};
 
 /// A pod `shop/web` with one interface, and everything that can limit it.
 struct Setting {
@@ -62,7 +62,11 @@ impl Setting {
     /// Such as `10M annotation`.
     fn egress(&self) -> String {
         let Decision { limit, source, .. } = self.plan().directions.egress;
-        let source = source.map_or("none".into(), |source| source.to_string());
+        let source = match source {
+            None => "none".to_owned(),
+            Some(Source::Plain(source)) => source.to_string(),
+            Some(Source::Policy(it)) => format!("{} {}", <&str>::from(it.kind), it.name),
+        };
         format!("{} {source}", limit.map_or(Limit::Unlimited, Limit::Limited))
     }
 }
@@ -209,11 +213,42 @@ fn a_bad_subnet_drops_no_good_one() {
         ("10.1.0.0/16, 10.2.0.0/16", "[10.1.0.0/16, 10.2.0.0/16]", false),
         ("10.1.0.0/16, 10.2.0/16, 10.3.0.0/16", "[10.1.0.0/16, 10.2.0.0/16, 10.3.0.0/16]", true),
         ("10.3.0.0/16", "[10.3.0.0/16]", false),
+        ("10.3.0.0/1 6", "[10.3.0.0/16]", true),
     ] {
         setting.change(|it| it.annotate_namespace(&[("weir/unshaped-subnets", list)]));
         let plan = setting.plan();
         assert_eq!(format!("{:?}", plan.unshaped.keys()), exempt);
         assert_eq!(!plan.directions.egress.invalid.is_empty(), is_reported, "{list}");
+    }
+}
+
+#[test]
+fn a_bad_class_or_switch_is_reported_on_a_pod_with_no_limit() {
+    let mut setting = Setting::new("eth0", "");
+    setting.annotate_namespace(&[("weir/max-class", "lo")]);
+    setting.annotate_pod("u1", &[("weir/class", "gold"), ("weir/steer-windows", "no")]);
+    let plan = setting.plan();
+    let invalid = plan.directions.ingress.invalid.join("; ");
+    for key in ["weir/max-class", "weir/class", "weir/steer-windows"] {
+        assert!(invalid.contains(key), "{invalid}");
+    }
+    assert!(plan.terms.overruled.is_empty(), "{:?}", plan.terms);
+}
+
+#[test]
+fn a_pod_cannot_hide_a_label_from_a_cap_behind_others() {
+    let mut setting = Setting::new("eth0", "");
+    let capped = |key: &str, max| json!({"podSelector": {"matchLabels": {key: "batch"}}, "egress": {"max": max}});
+    setting.put_policy("hidden", capped("tier", "5M"));
+    setting.put_policy("seen", capped("app", "1M"));
+    for (count, egress) in
+        [(MAX_POD_LABELS, "unlimited none"), (MAX_POD_LABELS + 1, "5M policy-cap hidden")]
+    {
+        let labels = (0..count).map(|number| (format!("b{number}"), String::new())).collect();
+        let pod = PodInfo { uid: "u1".into(), labels, ..PodInfo::default() };
+        setting.cluster.pods.insert(setting.record.pod_name(), pod);
+        assert_eq!(setting.egress(), egress);
+        assert_eq!(setting.plan().directions.egress.overruled.len(), count - MAX_POD_LABELS);
     }
 }
 
