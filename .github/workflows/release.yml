@@ -1,5 +1,5 @@
-# Publishes a tag vX.Y.Z: the image and the chart to the container registry that
-# the repository variable REGISTRY names, and every package to the repository's releases.
+# Publishes a tag vX.Y.Z: the image and the chart to GitHub's container registry, whose
+# host name is in the repository variable REGISTRY, and every package to the repository's releases.
 name: release
 
 on:
@@ -26,7 +26,7 @@ jobs:
       - name: Check the settings
         run: |
           if [ -z "$REGISTRY" ]; then
-            echo "::error::Set the repository variable REGISTRY to the container registry's host name; see docs/development.md"
+            echo "::error::Set the repository variable REGISTRY to the host name of GitHub's container registry; see docs/development.md"
             exit 1
           fi
 

@@ -1,10 +1,7 @@
 //! A wrong annotation is reported, and never loosens a limit.
 
 use weir_api::{condition::Reason, rate::Rate};
-use weir_tests::{
-    api_server::ApiServer,
-    prelude::*,
-};
+use weir_tests::{api_server::ApiServer, prelude::*};
 
 use crate::shaping::flood;
 

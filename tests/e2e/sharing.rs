@@ -58,9 +58,8 @@ fn ensure_near(what: &str, parts: &[f64], ideal: &[f64]) -> Result<()> {
     let used = parts.iter().sum::<f64>() / ideal.iter().sum::<f64>();
     let tolerance = 1.05 - least_load();
     // A small part is so few packets in a run that it cannot be told more exactly.
-    let is_near = |(part, ideal): (&f64, &f64)| {
-        (part / used - ideal).abs() <= (tolerance * ideal).max(0.02)
-    };
+    let is_near =
+        |(part, ideal): (&f64, &f64)| (part / used - ideal).abs() <= (tolerance * ideal).max(0.02);
     ensure!(
         (least_load()..=1.1).contains(&used) && parts.iter().zip(ideal).all(is_near),
         "{what}: {parts:.3?} of the capacity, and not {ideal:.3?}"

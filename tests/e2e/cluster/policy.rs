@@ -66,7 +66,7 @@ pub fn bad_rates_are_rejected(release: &Release) -> Result<()> {
 
 /// Each key on each kind of object, with values of every syntax.
 pub fn every_key_is_checked_as_the_agent_does(release: &Release) -> Result<()> {
-    const SAMPLES: [&str; 13] = [
+    const SAMPLES: [&str; 15] = [
         "ef",
         "63",
         "10M",
@@ -79,6 +79,8 @@ pub fn every_key_is_checked_as_the_agent_does(release: &Release) -> Result<()> {
         "",
         "10.0.0.0/8, fd00::/8",
         "10.0.0.0/8,10.0.0.0/33",
+        "2001:db8/32",
+        "10000m",
         "[]",
     ];
     let objects = [Object::Pod, Object::Namespace, Object::Node];

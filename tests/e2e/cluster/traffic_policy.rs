@@ -19,7 +19,10 @@ pub fn the_schema_refuses_bad_values(release: &Release) -> Result<()> {
         [json!("1.5G"), json!("0.5M"), json!("10Mi"), json!(10_000_000_000u64), json!("1P")]
             .map(|it| egress("max", it)),
     );
-    good.extend([json!(1), json!("100k"), json!("1G")].map(|it| egress("packetRate", it)));
+    good.extend(["250000k", "100000M", "1Ti"].map(|it| egress("max", json!(it))));
+    good.extend(
+        [json!(1), json!("100k"), json!("1000M"), json!("1G")].map(|it| egress("packetRate", it)),
+    );
     good.extend([json!(0), json!("63"), json!("af41")].map(|it| egress("dscp", it)));
     let mut bad = vec![
         term("In", json!([])),

@@ -5,7 +5,7 @@
 {{ end }}
 
 {{/*
-Fails on a key or a value that the agent would refuse, before a new node is left without an agent.
+Fails on an unknown key, a bad rate or a bad choice, before a new node is left without an agent.
 Takes (list path value rule), with a rule from files/config-keys.yaml.
 */}}
 {{- define "weir.checkConfig" -}}
@@ -29,8 +29,8 @@ Takes (list path value rule), with a rule from files/config-keys.yaml.
 {{- else if kindIs "slice" $rule -}}
   {{- if not (has (lower $text) $rule) }}{{ fail (printf "%s: %q is not one of %s" $path $text (join ", " $rule)) }}{{ end -}}
 {{- else if and (ne $rule "any") (not (and (eq $rule "capacity") (eq (lower $text) "auto"))) -}}
-  {{- $isQuantity := regexMatch "^[+]?[0-9.]+([numkMGTP]|[KMGTP]i|[eE][+-]?[0-9]+)?$" $text -}}
-  {{- if or (not $isQuantity) (regexMatch "^[+]?([0-9]{1,3}|[0-9]{0,5}([.][0-9]*)?[num])$" $text) -}}
+  {{- $isQuantity := regexMatch "^[+]?([0-9]+[.]?[0-9]*|[.][0-9]+)([numkMGTP]|[KMGTP]i|[eE][+-]?[0-9]+)?$" $text -}}
+  {{- if or (not $isQuantity) (regexMatch "^[+]?([0-9]{0,3}([.][0-9]*)?|[0.]+[A-Za-z]*|[0-9]{0,5}([.][0-9]*)?[num])$" $text) -}}
     {{- fail (printf "%s: %q is not a rate; give bits per second from 1k to 1P with no unit, such as 500k, 10M or 1.5G" $path $text) -}}
   {{- end -}}
 {{- end -}}

@@ -50,7 +50,7 @@ spec:
         variables.changed.filter(k, !(k in variables.syntax)
           && !(request.kind.kind == 'Node' && k.startsWith('weir/uplink.')))
     {{- $octet := "(25[0-5]|2[0-4][0-9]|1?[0-9]?[0-9])" }}
-    {{- $cidr := printf "(%s([.]%s){3}/(3[0-2]|[12]?[0-9])|[0-9a-f]*:[0-9a-f:.]+/(12[0-8]|1[01][0-9]|[0-9]?[0-9]))" $octet $octet }}
+    {{- $cidr := printf "(%s([.]%s){3}/(3[0-2]|[12]?[0-9])|([0-9a-f:]*::[0-9a-f:.]*|([0-9a-f]{1,4}:){6}[0-9a-f:.]+)/(12[0-8]|1[01][0-9]|[0-9]?[0-9]))" $octet $octet }}
     - name: patterns
       expression: >-
         {
@@ -66,6 +66,7 @@ spec:
           && !(variables.syntax[k] in variables.patterns && variables.now[k].matches(variables.patterns[variables.syntax[k]]))
           && !(variables.syntax[k] in ['rate', 'burst', 'capacity', 'frequency']
             && variables.now[k].matches('^[+]?[0-9.]{1,40}([a-zA-Z]{0,2}|[eE][+-]?[0-9]{1,2})$')
+            && !(variables.syntax[k] == 'frequency' && variables.now[k].matches('[mun]$'))
             && isQuantity(variables.now[k])
             && quantity(variables.now[k]).isGreaterThan(quantity(variables.syntax[k] == 'burst' ? '0' : variables.syntax[k] == 'frequency' ? '999m' : '999'))
             && !quantity(variables.now[k]).isGreaterThan(quantity(variables.syntax[k] == 'frequency' ? '1G' : '1P'))))

@@ -102,8 +102,8 @@ spec:
 {{- $least := index . 1 }}{{ $most := index . 2 -}}
 {{- /* A pattern, since the function quantity needs Kubernetes 1.29. */ -}}
 {{- $number := "[1-9][0-9]{0,%d}([.][0-9]+)?" -}}
-{{- $rates := printf "[1-9][0-9]{3,14}|%s(k|Ki|M|Mi|G|Gi)|%sT|0[.]0{0,2}[1-9][0-9]*[MGT]i?|1P" (printf $number 4) (printf $number 2) -}}
-{{- $counts := printf "[1-9][0-9]{0,8}|%s(k|Ki)|%sM|0[.]0{0,2}[1-9][0-9]*[kM]|1G" (printf $number 4) (printf $number 2) -}}
+{{- $rates := printf "[1-9][0-9]{3,14}|%s(k|Ki)|%sMi?|%sGi?|%sT|%sTi|0[.]0{0,2}[1-9][0-9]*[MGT]i?|1P" (printf $number 10) (printf $number 7) (printf $number 4) (printf $number 2) (printf $number 1) -}}
+{{- $counts := printf "[1-9][0-9]{0,8}|%sk|%sKi|%sM|0[.]0{0,2}[1-9][0-9]*[kM]|1000M|1G" (printf $number 5) (printf $number 4) (printf $number 2) -}}
 description: {{ first . }}
 x-kubernetes-int-or-string: true
 pattern: ^({{ ternary $rates $counts (eq $most "1P") }})$

@@ -4,10 +4,11 @@ it. An agent of another image is about to be replaced, and may not know the new 
 */ -}}
 {{- $pods := list -}}
 {{- /* With --reuse-values, a release from before this value lacks it. */ -}}
-{{- $reload := .Values.configReload | default (dict "wait" true) -}}
-{{- if and .Release.IsUpgrade $reload.wait -}}
-{{- $selector := include "weir.selector" (list . "agent") | fromYaml -}}
+{{- $reload := .Values.configReload | default dict -}}
 {{- $image := (include "weir.image" . | fromYaml).image -}}
+{{- /* The image of release 0.1.0 has no such command. */ -}}
+{{- if and .Release.IsUpgrade (ne (toString $reload.wait) "false") (not (hasSuffix ":0.1.0" $image)) -}}
+{{- $selector := include "weir.selector" (list . "agent") | fromYaml -}}
 {{- range $pod := (lookup "v1" "Pod" .Release.Namespace "").items -}}
 {{- $labels := pick ($pod.metadata.labels | default dict) "app.kubernetes.io/name" "app.kubernetes.io/instance" "app.kubernetes.io/component" -}}
 {{- if and (deepEqual $labels $selector) (eq (first $pod.spec.containers).image $image) -}}

@@ -13,7 +13,7 @@ an init container, and a Job that waits for it, because Helm waits for Jobs only
 {{- $name := printf "%s-%s" (include "weir.name" $) $round }}
 {{- $metadata := include "weir.hookMetadata" (dict "root" $ "name" $name "round" $round "hook" $hook) | nindent 2 }}
 {{- $withdraws := and (eq $round "cleanup") (include "weir.advertises" $) }}
-{{- /* A rollback makes a later revision with these same hooks. */}}
+{{- /* This revision's Secret and the next 19, since a rollback reuses these hooks under a later number. */}}
 {{- $secrets := list }}
 {{- if eq $round "check" }}{{ range $later := until 20 }}
 {{- $secrets = append $secrets (printf "sh.helm.release.v1.%s.v%d" $.Release.Name (add $.Release.Revision $later)) }}
