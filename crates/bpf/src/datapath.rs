@@ -73,6 +73,7 @@ impl Datapath {
             features,
             dir,
         };
+        sys::release_free_memory();
         Ok((datapath, rings, tracer))
     }
 

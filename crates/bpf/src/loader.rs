@@ -26,7 +26,7 @@ use weir_dataplane::{
     maps::{self, Hook, LAYOUT_VERSION},
 };
 
-use crate::{map::open, sys};
+use crate::map::open;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../dataplane-ebpf/weir.bpf.o");
 const USUAL_MOUNT: &str = "/sys/fs/bpf";
@@ -112,7 +112,6 @@ fn verify(object: &[u8], pins: &Path, attach: AttachMethod) -> Result<(Ebpf, Pro
         .override_global(maps::IFB_BY_ACTION, &ifb_by_action, true)
         .load(object)
         .context("cannot create the maps")?;
-    sys::release_free_memory();
 
     let mut tc = Vec::new();
     for hook in Hook::ALL {
