@@ -5,10 +5,6 @@ use std::process::Command;
 
 const HUBS: u8 = 2;
 
-/// Debian's kernel clears each new page, which the emulator does a byte at a
-/// time. That would be most of what a received frame costs.
-pub const KERNEL_OPTION: &str = "init_on_alloc=0";
-
 /// Leaves the NICs where the rig's `lan::hub` looks for them, under `/dev` since
 /// a sandbox keeps that: `net` is their namespace, and `proc` shows the kernel's
 /// threads. The kernel numbers NICs in the order of the command line.

@@ -19,6 +19,13 @@ use crate::{
 };
 
 const QEMU: &str = "qemu-system-x86_64";
+/// With these two features, programs copy and clear memory by an instruction that the emulator
+/// runs a byte at a time.
+const EMULATED_CPU: &str = "max,-erms,-fsrm";
+/// On a busy host the check of the timer fails, and the kernel panics. Debian's kernel clears each
+/// new page, which under emulation would be most of what a received frame costs.
+const KERNEL_OPTIONS: &str =
+    "console=ttyS0 loglevel=2 panic=-1 mitigations=off tsc=reliable no_timer_check init_on_alloc=0";
 
 /// The guest died of the emulator, not of what it ran. The kernel patches its own
 /// code behind a breakpoint, as when a tracing program attaches, and now and then
@@ -158,21 +165,15 @@ impl Vm {
     fn machine(&self, qemu: &mut Command, kvm: bool) {
         let (accel, cpu, cpus) = match self.clock {
             _ if kvm => ("kvm", "host", "2"),
-            Clock::Real => ("tcg,thread=multi", "max", "2"),
+            Clock::Real => ("tcg,thread=multi", EMULATED_CPU, "2"),
             Clock::Instructions => {
                 qemu.args(["-icount", "shift=0,sleep=off"]);
-                ("tcg,thread=single", "max", "1")
+                ("tcg,thread=single", EMULATED_CPU, "1")
             }
         };
-        let extra = if self.nics == Nics::Hubs { hubs::KERNEL_OPTION } else { "" };
         qemu.args(["-accel", accel, "-cpu", cpu, "-smp", cpus, "-m", "2048", "-no-reboot"])
             .args(["-nodefaults", "-nic", "none", "-display", "none"])
-            // On a busy host the check of the timer fails, and the kernel panics.
-            .arg("-append")
-            .arg(format!(
-                "console=ttyS0 loglevel=2 panic=-1 mitigations=off tsc=reliable no_timer_check \
-                 {extra}"
-            ))
+            .args(["-append", KERNEL_OPTIONS])
             .arg("-kernel")
             .arg(self.dir.join("vmlinuz"));
     }
