@@ -132,10 +132,10 @@ fn churn(fleet: &Fleet<'_>, cycles: usize, targets: &mut Vec<Target>) -> Result<
     println!("\n{cycles} cycles of ADD and DEL");
     let node = fleet.node;
     fleet.churn(|done| done < WARM_UP_CYCLES)?;
-    let (inventory, before) = (Inventory::take(node, &[])?, Usage::of(node)?);
+    let (inventory, before) = (Inventory::take(node, &[])?, Usage::at_rest(node)?);
     fleet.churn(|done| done < cycles)?;
     let left = Inventory::take(node, &[])?.same_as(&inventory).inspect_err(|it| println!("{it}"));
-    let after = Usage::of(node)?;
+    let after = Usage::at_rest(node)?;
     eventually("the agent has only the fleet", || {
         ensure!(node.status()?.attachments == fleet.pods.len());
         Ok(())

@@ -31,7 +31,30 @@ fn field(path: &str, key: &str) -> Result<f64> {
     Ok(rest.with_context(|| format!("{path} has no {key}"))?.parse()?)
 }
 
+/// The agent's least count over most of a second, since an audit holds a few for a moment.
+fn descriptors(node: &Node) -> Result<usize> {
+    let (dir, mut least) = (format!("/proc/{}/fd", node.agent_pid()?), usize::MAX);
+    for _ in 0..20 {
+        least = least.min(fs::read_dir(&dir)?.count());
+        thread::sleep(millis(37));
+    }
+    Ok(least)
+}
+
 impl Usage {
+    /// Waits until the agent has stopped closing descriptors. It keeps the hooks of deleted pods
+    /// open until DELs have stopped coming, and then detaches them one at a time.
+    pub fn at_rest(node: &Node) -> Result<Self> {
+        let mut before = descriptors(node)?;
+        loop {
+            let usage = Self::of(node)?;
+            if usage.descriptors >= before {
+                return Ok(usage);
+            }
+            before = usage.descriptors;
+        }
+    }
+
     pub fn of(node: &Node) -> Result<Self> {
         let pid = node.agent_pid()?;
         let mut map_bytes = 0.0;
@@ -40,18 +63,12 @@ impl Usage {
             let fd = map.fd().as_fd().as_raw_fd();
             map_bytes += field(&format!("/proc/self/fdinfo/{fd}"), "memlock:")?;
         }
-        // An audit holds a few for a moment.
-        let mut descriptors = usize::MAX;
-        for _ in 0..10 {
-            descriptors = descriptors.min(fs::read_dir(format!("/proc/{pid}/fd"))?.count());
-            thread::sleep(millis(37));
-        }
         let mib = |key| anyhow::Ok(field(&format!("/proc/{pid}/status"), key)? / 1024.0);
         Ok(Self {
             resident_mib: mib("VmRSS:")?,
             anonymous_mib: mib("RssAnon:")?,
             maps_mib: map_bytes / MIB,
-            descriptors,
+            descriptors: descriptors(node)?,
         })
     }
 }
