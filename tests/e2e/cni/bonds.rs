@@ -187,7 +187,7 @@ fn other_modes_use_the_kernels_driver() -> Result<()> {
             json!({"mode": "802.3ad", "ad_lacp_rate": "fast", "miimon": 100}),
         ),
     ] {
-        let list = bond().with(keys.clone());
+        let list = bond().version("1.0.0").with(keys.clone());
         node.add(&list, &mut pod)?;
         let settings = link(&pod, "net3")?["linkinfo"]["info_data"].take();
         ensure!(conflist::with(settings.clone(), expected) == settings, "{keys}: {settings}");
